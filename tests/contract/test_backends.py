@@ -106,6 +106,17 @@ def test_phi3_past_its_short_positions(backend, tmp_path):
     assert_follows(runner, request, truth("phi3_v").answer(request))
 
 
+@pytest.mark.parametrize("backend", ["onnx", "cuda", "transformers"])
+def test_gemma3_with_crops_and_with_a_picture_where_a_prefill_chunk_would_end(backend, tmp_path):
+    runner = load(tiny_folder("gemma3"), backend, tmp_path)
+    short = chat(replace(QUESTION, pictures=(blotches(4, (601, 300)),)))
+    first, *crops = runner.prompt(short).mutual
+    long = replace(short, system="x" * (2045 - first.start))
+    assert len(crops) == 2 and 2048 in runner.prompt(long).mutual[0][1:]
+    for request in long, short:
+        assert_follows(runner, request, truth("gemma3").answer(request))
+
+
 @pytest.mark.parametrize("name", ["llava", "qwen3_vl", "gemma3", *STAGED])
 def test_beam_search(name):
     request = chat(QUESTION, sampling=Sampling(ANSWER_TOKENS, 0.0, 0, 1.0, beams=3))

@@ -37,6 +37,8 @@ def greedy(model, inputs, tokens, beams=1):
 class Chat:
     """A model with a chat template."""
 
+    options = ()
+
     def __init__(self, folder, pillow=True):
         self.folder = folder
         self.processor = AutoProcessor.from_pretrained(folder)
@@ -65,11 +67,20 @@ class Chat:
             for role, text, pictures in messages
         ]
         return self.processor.apply_chat_template(
-            conversation, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+            conversation,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            processor_kwargs=dict(self.options),
         )
 
     def answer(self, request):
         return greedy(self.model, self.inputs(request), request.sampling.max_tokens, request.sampling.beams)
+
+
+class Gemma3(Chat):
+    options = (("do_pan_and_scan", True),)
 
 
 class Blip2(Chat):
@@ -98,5 +109,5 @@ class Pix2Struct(Chat):
 def truth(name):
     from tests.contract import assembled
 
-    kinds = {"blip2": Blip2, "pix2struct": Pix2Struct} | assembled.KINDS
+    kinds = {"gemma3": Gemma3, "blip2": Blip2, "pix2struct": Pix2Struct} | assembled.KINDS
     return kinds.get(name, Chat)(tiny_folder(name), **({"pillow": False} if name in NATIVE else {}))

@@ -21,11 +21,12 @@ TUNED = (
     "internvl2",
     "internvl2_internlm",
     "phi3_v",
+    "gemma3",
 )
 """Those that the `onnx` and `cuda` back ends run."""
 STAGED = ("blip2", "pix2struct")
 """Those whose encoder stands apart. Only `transformers` runs them."""
-NATIVE = ("gemma3", "gemma4", "qwen3_5", "mistral3", "lfm2_vl", "mllama")
+NATIVE = ("gemma4", "qwen3_5", "mistral3", "lfm2_vl", "mllama")
 """Models with no family file. Writing these imports transformers."""
 
 

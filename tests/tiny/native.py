@@ -23,20 +23,6 @@ def _processor(folder, kind, pictures, placeholder, named, others=(), **settings
     return ids
 
 
-def gemma3(folder):
-    """Sliding windows, and pictures whose tokens all see each other."""
-    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
-    pictures = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 56, "width": 56}}
-    ids = _processor(folder, "Gemma3Processor", pictures, "<start_of_image>", named, image_seq_length=4)
-    windows = {"head_dim": 16, "sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
-    return transformers.Gemma3Config(
-        text_config=TEXT | windows | {"query_pre_attn_scalar": 16},
-        vision_config=TOWER | {"image_size": 56, "patch_size": 14, "vision_use_head": False},
-        mm_tokens_per_image=4,
-        **{f"{name}_index": ids[token] for name, token in named.items()},
-    )
-
-
 def gemma4(folder):
     """Layers that share their cache, and an embedding for each layer."""
     named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}

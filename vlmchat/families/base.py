@@ -44,6 +44,8 @@ class Family(ABC):
     wiring: ClassVar[Literal["spliced", "prefix", "cross"] | None] = "spliced"
     """How transformers' model takes a picture: inside its own forward pass, as rows that a separate encoder puts
     before the text, or by cross-attention to a separate encoder. `None` where transformers has no such model."""
+    overflows_float16: ClassVar[bool] = False
+    """Its activations pass 65504, so it needs bfloat16 or float32 even on a card that is slow at them."""
     text_defaults: ClassVar[Config] = {}
     """Where the language model's defaults differ from Llama's."""
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from vlmchat.errors import DamagedModelError, VlmchatError
 from vlmchat.families.pickled import map_pickled
-from vlmchat.families.spec import Floats, Ints, Linear
+from vlmchat.families.spec import Floats, Linear
 
 Config = dict[str, Any]
 
@@ -116,11 +116,13 @@ class Checkpoint:
                 return spelling
         return spellings[0]
 
-    def reorder(self, module: str, rows: Ints) -> str:
-        """The name of a new module, whose weight is `module`'s with its rows in this order."""
-        entry = self._entry(f"{module}.weight")
-        self._index[f"{module}_reordered.weight"] = _Entry(entry.shape, lambda: entry.read()[rows])
-        return f"{module}_reordered"
+    def derive(self, module: str, source: str, change: Callable[[Floats], Floats], *shape: int) -> str:
+        """Add `module`, whose weight is `change` of the tensor `source`, of its shape unless one is given.
+
+        So a family folds into the weights what would otherwise be a switch in every back end.
+        """
+        self._index[f"{module}.weight"] = _Entry(shape or self.shape(source), lambda: change(self.tensor(source)))
+        return module
 
     def file(self, name: str) -> Path | None:
         """The safetensors file that holds a tensor as it is, if one does."""

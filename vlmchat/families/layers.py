@@ -34,6 +34,7 @@ CLIP_LARGE = CLIP_DEFAULTS | {
     "image_size": 336,
     "patch_size": 14,
 }
+SIGLIP_DEFAULTS = CLIP_DEFAULTS | {"patch_size": 16, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 _RELATIVES = {
     *("llama", "mistral", "internlm2", "phi3", "phi3_v"),
     *("qwen2", "qwen2_5_vl", "qwen2_5_vl_text", "qwen3", "qwen3_vl", "qwen3_vl_text"),
@@ -54,7 +55,7 @@ def rope_settings(text: Config) -> Config:
     return {"rope_theta": text["rope_theta"]} | (text.get("rope_scaling") or {}) | (text.get("rope_parameters") or {})
 
 
-def _rope_type(text: Config) -> str:
+def rope_type(text: Config) -> str:
     rope = rope_settings(text)
     return str(rope.get("rope_type", rope.get("type", "default")))
 
@@ -66,7 +67,7 @@ def is_llama_style(text: Config) -> bool:
         text.get("model_type", "llama") in _RELATIVES
         and text["hidden_act"] in ACTIVATIONS
         # Dynamic scaling begins only past the context.
-        and _rope_type(text) in ("default", "mrope", "dynamic", *_LONG_ROPE)
+        and rope_type(text) in ("default", "mrope", "dynamic", *_LONG_ROPE)
         and rope_settings(text).get("partial_rotary_factor", text.get("partial_rotary_factor", 1)) == 1
         and not windowed
         and not text.get("bias")  # InternLM2's switch: its reordered matrix has none
@@ -77,7 +78,9 @@ def rotary(text: Config, tokens: int) -> Rotary:
     """For a sequence that may grow to `tokens`. Long-rope has one table for short sequences and one for long."""
     rope, size = rope_settings(text), head_dim(text)
     frequencies = [rope["rope_theta"] ** (-i / size) for i in range(0, size, 2)]
-    if _rope_type(text) not in _LONG_ROPE:
+    if rope_type(text) == "linear":
+        return Rotary(tuple(frequency / rope["factor"] for frequency in frequencies))
+    if rope_type(text) not in _LONG_ROPE:
         return Rotary(tuple(frequencies))
     trained = (text | rope)["original_max_position_embeddings"]
     stretch = rope.get("factor") or text["max_position_embeddings"] / trained
@@ -113,7 +116,7 @@ def _internlm_block(checkpoint: Checkpoint, text: Config, layer: str) -> Block:
     order = np.concatenate([rows[:, :-2].ravel(), rows[:, -2].ravel(), rows[:, -1].ravel()])
     return Block(
         attention_norm=Norm(f"{layer}.attention_norm", "rms", text["rms_norm_eps"]),
-        qkv=Linear(checkpoint.reorder(qkv, order)),
+        qkv=Linear(checkpoint.derive(f"{qkv}_reordered", f"{qkv}.weight", lambda weight: weight[order])),
         out=Linear(f"{layer}.attention.wo"),
         mlp_norm=Norm(f"{layer}.ffn_norm", "rms", text["rms_norm_eps"]),
         up=Linear(f"{layer}.feed_forward.w1", f"{layer}.feed_forward.w3"),
@@ -145,7 +148,7 @@ def llama_decoder(checkpoint: Checkpoint, text: Config) -> DecoderSpec:
     )
 
 
-def clip_blocks(vision: Config, encoder: str, count: int) -> tuple[Block, ...]:
+def _clip_blocks(vision: Config, encoder: str, count: int) -> tuple[Block, ...]:
     """The first `count` layers of a CLIP or SigLIP tower."""
 
     def block(layer: str) -> Block:
@@ -172,6 +175,18 @@ def clip_vision(vision: Config, tower: str, layer: int, projector: tuple[Step, .
         position_table=f"{tower}.embeddings.position_embedding.weight",
         class_token=f"{tower}.embeddings.class_embedding",
         first_norm=Norm(f"{tower}.pre_layrnorm", "layer", vision["layer_norm_eps"]),
-        blocks=clip_blocks(vision, f"{tower}.encoder", layer % (vision["num_hidden_layers"] + 1)),
+        blocks=_clip_blocks(vision, f"{tower}.encoder", layer % (vision["num_hidden_layers"] + 1)),
         projector=projector,
+    )
+
+
+def siglip_vision(vision: Config, tower: str, projector: tuple[Step, ...]) -> VisionSpec:
+    """A whole SigLIP tower, with its last norm."""
+    return VisionSpec(
+        width=vision["hidden_size"],
+        heads=vision["num_attention_heads"],
+        patch_embedding=Linear(f"{tower}.embeddings.patch_embedding"),
+        position_table=f"{tower}.embeddings.position_embedding.weight",
+        blocks=_clip_blocks(vision, f"{tower}.encoder", vision["num_hidden_layers"]),
+        projector=(Norm(f"{tower}.post_layernorm", "layer", vision["layer_norm_eps"]), *projector),
     )

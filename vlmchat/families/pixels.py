@@ -64,10 +64,11 @@ def frugal_grid(width: int, height: int, side: int, most_tiles: int, most_in_lin
     return max(grids, key=lambda grid: (min(grid[0] / width, grid[1] / height, 1 / side), -grid[0] * grid[1]))
 
 
-def cut(image: Image.Image, side: int) -> list[Image.Image]:
-    """Square tiles, row by row."""
-    corners = [(left, top) for top in range(0, image.height, side) for left in range(0, image.width, side)]
-    return [image.crop((left, top, left + side, top + side)) for left, top in corners]
+def cut(image: Image.Image, width: int, height: int | None = None) -> list[Image.Image]:
+    """Tiles, row by row, square unless `height` is given. Those at the far edges end with the image."""
+    height = height or width
+    corners = [(left, top) for top in range(0, image.height, height) for left in range(0, image.width, width)]
+    return [image.crop((x, y, min(x + width, image.width), min(y + height, image.height))) for x, y in corners]
 
 
 def normalise(image: Image.Image, preprocessor: Config) -> Floats:

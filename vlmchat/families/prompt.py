@@ -1,6 +1,7 @@
 """A conversation as a back end receives it: token ids, the pictures that fill some of them, and positions."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -59,6 +60,10 @@ class Prompt:
     rotary: Rotary | None = None
     positions: Ints | None = None
     """`[axes, tokens]`, where they are not simply 0, 1, 2..."""
+    sliding_rotary: Rotary | None = None
+    """For blocks with a sliding window, where theirs differs. It has as many frequencies."""
+    mutual: tuple[range, ...] = ()
+    """Runs of places whose tokens all see each other. Each lies within one picture, and is computed in one pass."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -71,16 +76,37 @@ class Prompt:
             keys[slot.indices] = -1 - int.from_bytes(hashlib.sha256(repr(slot.key).encode()).digest()[:7])
         return keys
 
-    def rotary_tables(self, start: int, stop: int) -> tuple[Floats, Floats]:
+    def chunks(self, start: int, most_tokens: int) -> Iterator[tuple[int, int]]:
+        """The start and stop of each pass that reads the prompt from `start` on.
+
+        None cuts a mutual run, so no cached prefix ends inside one. Only a run that is longer passes `most_tokens`.
+        """
+        assert not any(start in run[1:] for run in self.mutual)
+        while start < len(self):
+            stop = min(start + most_tokens, len(self))
+            if cut := next((run for run in self.mutual if stop in run[1:]), None):
+                stop = cut.start if cut.start > start else cut.stop
+            yield start, stop
+            start = stop
+
+    def horizons(self, start: int, stop: int) -> Ints:
+        """The last place that the token at each of these places sees: its own, or the last of its mutual run."""
+        horizons = np.arange(len(self))
+        for run in self.mutual:
+            horizons[run] = run[-1]
+        return horizons[start:stop]
+
+    def rotary_tables(self, start: int, stop: int, *, sliding: bool = False) -> tuple[Floats, Floats]:
         """Cosines and sines `[stop - start, frequencies]` for these places of the prompt and the answer after it.
 
         A back end indexes them by place in its cache, and so needs to know no position scheme.
         """
-        assert self.rotary is not None
+        rotary = self.sliding_rotary if sliding and self.sliding_rotary else self.rotary
+        assert rotary is not None
         known = np.arange(len(self))[None] if self.positions is None else self.positions
         answer = known.max() + 1 + np.arange(max(stop - len(self), 0))
         positions = np.concatenate([known, np.tile(answer, (len(known), 1))], axis=1)[:, start:stop]
-        followed = positions[list(self.rotary.axes)] if self.rotary.axes else positions[:1]
-        angles = followed.T.astype(np.float32) * np.array(self.rotary.frequencies, np.float32)
-        scale = np.float32(self.rotary.scale)
+        followed = positions[list(rotary.axes)] if rotary.axes else positions[:1]
+        angles = followed.T.astype(np.float32) * np.array(rotary.frequencies, np.float32)
+        scale = np.float32(rotary.scale)
         return np.cos(angles) * scale, np.sin(angles) * scale

@@ -11,19 +11,12 @@ from numpy.typing import NDArray
 from vlmchat.families import pixels
 from vlmchat.families.base import TunedFamily
 from vlmchat.families.checkpoint import Config
-from vlmchat.families.layers import clip_blocks, llama_decoder
+from vlmchat.families.layers import SIGLIP_DEFAULTS, llama_decoder, siglip_vision
 from vlmchat.families.prompt import Layout, Slot
-from vlmchat.families.spec import DecoderSpec, Floats, Linear, Merge, Norm, Patches, VisionSpec
+from vlmchat.families.spec import DecoderSpec, Floats, Linear, Merge, Patches, VisionSpec
 from vlmchat.request import Detail, Picture
 
-VISION_DEFAULTS: Config = {
-    "hidden_size": 1152,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 16,
-    "patch_size": 32,
-    "hidden_act": "gelu_pytorch_tanh",
-    "layer_norm_eps": 1e-6,
-}
+VISION_DEFAULTS = SIGLIP_DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
 FENCE = "<fake_token_around_image>"
 
 
@@ -102,19 +95,8 @@ class SmolVlm(TunedFamily):
 
     @cached_property
     def vision(self) -> VisionSpec:
-        tower = "model.vision_model"
-        return VisionSpec(
-            width=self._tower["hidden_size"],
-            heads=self._tower["num_attention_heads"],
-            patch_embedding=Linear(f"{tower}.embeddings.patch_embedding"),
-            position_table=f"{tower}.embeddings.position_embedding.weight",
-            blocks=clip_blocks(self._tower, f"{tower}.encoder", self._tower["num_hidden_layers"]),
-            projector=(
-                Norm(f"{tower}.post_layernorm", "layer", self._tower["layer_norm_eps"]),
-                Merge(self._merge**2),
-                Linear("model.connector.modality_projection.proj"),
-            ),
-        )
+        steps = Merge(self._merge**2), Linear("model.connector.modality_projection.proj")
+        return siglip_vision(self._tower, "model.vision_model", steps)
 
     @cached_property
     def decoder(self) -> DecoderSpec:

@@ -49,7 +49,14 @@ class Merge:
     rows: int
 
 
-Step = Linear | Norm | Merge | Activation
+@dataclass(frozen=True)
+class Pool:
+    """Replaces each `rows` consecutive rows by their mean."""
+
+    rows: int
+
+
+Step = Linear | Norm | Merge | Pool | Activation
 
 
 @dataclass(frozen=True)
@@ -71,8 +78,13 @@ class Block:
     out_scale: str | None = None
     down_scale: str | None = None
     """Tensors that multiply each branch's output (layer scale)."""
+    out_norm: Norm | None = None
+    down_norm: Norm | None = None
+    """Of each branch's output, before it is added to `x`."""
     windowed: bool = False
-    """Attention stays inside `Patches.windows`."""
+    """In an encoder: attention stays inside `Patches.windows`."""
+    sliding_window: int | None = None
+    """In a decoder: the token at place p sees none before p - sliding_window + 1. It turns by the sliding table."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from vlmchat.backends.base import Job
@@ -69,9 +70,13 @@ class SplicedRunner(ModelRunner):
 
     def _text_inputs(self, prompt: Prompt) -> Inputs:
         """All but the pixels."""
-        positions = {} if prompt.positions is None else {"position_ids": prompt.positions[:, None]}
         ids = prompt.ids[None]
-        return as_tensors({"input_ids": ids, "attention_mask": ids * 0 + 1, **positions}, self._model)
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        if prompt.positions is not None:
+            inputs["position_ids"] = prompt.positions[:, None]
+        if prompt.mutual:
+            inputs["token_type_ids"] = np.isin(np.arange(len(prompt)), np.concatenate(prompt.mutual))[None].astype(int)
+        return as_tensors(inputs, self._model)
 
     def _spans(self, prompt: Prompt) -> list[Span]:
         encode = self.family.transformers_inputs
