@@ -50,6 +50,16 @@ def engines_dir() -> Path:
     return data_dir() / "engines"
 
 
+def kernels_dir() -> Path:
+    """What back ends compile as they run."""
+    return data_dir() / "kernels"
+
+
+def receipts_dir() -> Path:
+    """Marks for files that were read and found sound, although their times had changed."""
+    return data_dir() / "verified"
+
+
 def logs_dir() -> Path:
     """A read-only home does not stop an answer: its logs go beside the sockets."""
     folder = data_dir() / "logs"

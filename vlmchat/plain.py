@@ -48,6 +48,11 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\u240a").replace("\t", " ")
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as `1 page` or `1,200 pages`."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def human_size(size_bytes: float) -> str:
     """Such as `513 MB` or `1.2 GB`, in powers of 1000."""
     for unit in ("B", "kB", "MB", "GB", "TB"):

@@ -2,10 +2,22 @@ import os
 
 import pytest
 
-from tests.models.samples import ID, KEY, WEIGHTS, build, contents, flip, pull, repository, target_of, write_folder
-from vlmchat import settings
+from tests.models.samples import (
+    ID,
+    KEY,
+    WEIGHTS,
+    build,
+    contents,
+    flip,
+    ignore,
+    pull,
+    repository,
+    target_of,
+    write_folder,
+)
+from vlmchat import paths, settings
 from vlmchat.errors import InputError
-from vlmchat.models import cleanup, engines, names, store
+from vlmchat.models import cleanup, engines, names, records, store
 
 
 @pytest.fixture
@@ -158,3 +170,23 @@ def test_a_build_in_progress_is_not_removed(model):
         with pytest.raises(cleanup.BusyError):
             cleanup.remove_leftover(leftover, lambda target: KEY)
         assert folder.exists()
+
+
+def test_caches_go_when_nothing_installed_uses_them(model, monkeypatch):
+    monkeypatch.setattr(records, "_SLOW_TO_HASH_BYTES", 1000)
+    build(model)
+    current = write_folder(engines.kernel_cache(KEY), {"matvec.cubin": b"new"})
+    write_folder(engines.kernel_cache({"recipe": "0"}), {"matvec.cubin": b"older"})
+    for copied_at in (1, 2):
+        os.utime(model.folder / WEIGHTS, (copied_at, copied_at))
+        assert store.damaged(model, ignore) == []
+    with engines.building(target_of(model, weights="full"), KEY):
+        assert cleanup.remove_unused_caches() == 0
+    assert cleanup.remove_unused_caches() == len(b"older")
+    assert cleanup.remove_unused_caches() is None
+    assert list(paths.kernels_dir().iterdir()) == [current] and len(list(paths.receipts_dir().iterdir())) == 1
+    monkeypatch.setattr(records, "matches", lambda *_: pytest.fail("a file that was checked is read again"))
+    assert store.damaged(model, ignore) == []
+    cleanup.remove_model(ID)
+    cleanup.remove_unused_caches()
+    assert [*paths.kernels_dir().iterdir(), *paths.receipts_dir().iterdir()] == []

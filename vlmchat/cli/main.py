@@ -25,10 +25,10 @@ SECTIONS = {
         "serve": ("serve", "Answer over HTTP, in OpenAI's format."),
     },
     "Models": {
-        "ls": ("models", "List models."),
+        "ls": ("listing", "List models."),
         "pull": ("models", "Download a model."),
         "build": ("models", "Build a model's engine for this machine."),
-        "show": ("models", "Describe a model and its engines."),
+        "show": ("listing", "Describe a model and its engines."),
         "rm": ("models", "Remove a model or an engine."),
         "bundle": ("bundle", "Carry a model to a machine with no network."),
     },

@@ -1,4 +1,4 @@
-"""`vlmchat pull`, `build` and `rm`. `ls` and `show` are in `listing`."""
+"""`vlmchat pull`, `build` and `rm`."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -7,16 +7,13 @@ from pathlib import Path
 
 import click
 
-from vlmchat.cli.listing import ls, show
 from vlmchat.cli.options import backend_options, complete_models
 from vlmchat.cli.output import Reporter, notice
 from vlmchat.errors import InputError, VlmchatError
 from vlmchat.events import Text
 from vlmchat.models import cleanup, download, engines, store
-from vlmchat.plain import human_size, printable
+from vlmchat.plain import counted, human_size, printable
 from vlmchat.request import Choice, Target
-
-__all__ = ["build", "ls", "pull", "rm", "show"]
 
 _MODEL = click.argument("model", required=False, shell_complete=complete_models)
 
@@ -142,7 +139,7 @@ def build(choice: Choice, again: bool, check: bool, dry_run: bool) -> None:
 @click.command()
 @click.argument("models", metavar="[MODEL]...", nargs=-1, shell_complete=complete_models)
 @click.option("--engines", "only_engines", is_flag=True, help="Remove only the models' engines.")
-@click.option("--stale", is_flag=True, help="Remove outdated engines, and unfinished downloads and builds.")
+@click.option("--stale", is_flag=True, help="Remove outdated engines and caches, and unfinished downloads and builds.")
 def rm(models: tuple[str, ...], only_engines: bool, stale: bool) -> None:
     """Remove models with their engines.
 
@@ -158,7 +155,7 @@ def rm(models: tuple[str, ...], only_engines: bool, stale: bool) -> None:
         if model and only_engines:
             built = engines.installed(model)
             freed = sum(map(cleanup.remove_engine, built))
-            notice(f"Removed {len(built)} engine{'s' * (len(built) != 1)} of {name}, freeing {human_size(freed)}.")
+            notice(f"Removed {counted(len(built), 'engine')} of {name}, freeing {human_size(freed)}.")
         else:
             kept = " Its folder is untouched." if model and model.reference is None else ""
             notice(f"Removed {name}, freeing {human_size(cleanup.remove_model(name))}.{kept}")
@@ -173,5 +170,7 @@ def _remove_stale() -> None:
             notice(f"Removed {leftover.what}, freeing {human_size(cleanup.remove_leftover(leftover, engine_key))}.")
         except cleanup.BusyError as error:
             notice(f"{error.cause} It is kept.")
-    if not found:
+    if (freed := cleanup.remove_unused_caches()) is not None:
+        notice(f"Removed caches that no model or engine uses, freeing {human_size(freed)}.")
+    elif not found:
         notice("Nothing is outdated or unfinished.")

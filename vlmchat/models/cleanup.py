@@ -137,3 +137,16 @@ def remove_leftover(leftover: Leftover, key_of: KeyOf) -> int:
     """Raises `BusyError` for work that is still going on."""
     with _unless_busy(leftover.owner, leftover.what):
         return sum(map(_delete, leftover.paths)) if leftover in leftovers(key_of) else 0  # it may just have finished
+
+
+def remove_unused_caches() -> int | None:
+    """Compiled kernels and marks of checked files that belong to nothing installed. `None` if there are none."""
+    built = engines.installed()
+    used = {engines.kernel_cache(engine.key) for engine in built}
+    owners: list[store.Model | Engine] = [*store.installed(), *built]
+    used.update(receipt for each in owners for receipt in records.receipts(each.folder, each.files))
+    caches = store.children(paths.receipts_dir())
+    if not any(paths.engines_dir().glob(f"*{engines.UNFINISHED}")):  # a build may be compiling them
+        caches += store.children(paths.kernels_dir())
+    unused = [path for path in caches if path not in used]
+    return sum(map(_delete, unused)) if unused else None

@@ -40,13 +40,22 @@ def _quiet(event: object) -> None:
     pass
 
 
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
 def place(target: Target, key: Key) -> Path:
     """Its name holds no path and no card's number, so an engine can move to another machine that suits it."""
     facts = [target.revision, target.device.partition(":")[0], target.tensor_parallel, sorted(key.items())]
-    name = f"{target.backend}-{target.weights}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}"
+    name = f"{target.backend}-{target.weights}-{_digest(facts)}"
     if not records.plain_name(name):
         raise ValueError(f"{name!r} cannot name an engine")
     return paths.engines_dir() / name
+
+
+def kernel_cache(key: Key) -> Path:
+    """For what a runtime compiles and cannot keep in an engine. It lasts as long as any engine has this key."""
+    return paths.kernels_dir() / _digest(sorted(key.items()))
 
 
 def unfinished(folder: Path) -> Path:

@@ -10,7 +10,7 @@ from vlmchat.errors import InputError
 from vlmchat.events import Notice, Report
 from vlmchat.models import catalogue, engines, store
 from vlmchat.models.catalogue import Entry, Shape
-from vlmchat.plain import human_size
+from vlmchat.plain import counted, human_size
 from vlmchat.request import Detail, Target, Weights
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ def _judge(
     fits = not short and disk <= room.disk_bytes
     limit = room.cores * _PARAMETERS_PER_CORE / (1 if backend == "onnx" else 3)
     slow = fits and device == "cpu" and shape.parameters > limit
-    reason += f" It will be slow on {room.cores} CPU core{'s' * (room.cores > 1)}." if slow else ""
+    reason += f" It will be slow on {counted(room.cores, 'CPU core')}." if slow else ""
     return Verdict(fits, reason, backend, device, form, need, slow)
 
 

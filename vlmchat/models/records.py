@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -119,7 +119,14 @@ def matches(path: Path, record: FileRecord, meter: Meter) -> bool:
 def _receipt(path: Path, record: FileRecord) -> Path:
     """Copying a store changes its times, and it may be read-only. This mark spares reading it at every start."""
     stamp = ascii((str(path), record.checksum, path.stat().st_mtime_ns))
-    return paths.data_dir() / "verified" / hashlib.sha256(stamp.encode()).hexdigest()[:32]
+    return paths.receipts_dir() / hashlib.sha256(stamp.encode()).hexdigest()[:32]
+
+
+def receipts(folder: Path, expected: Inventory) -> Iterator[Path]:
+    """The marks that these files, as they are now, would have."""
+    for name, record in expected.items():
+        with suppress(OSError):
+            yield _receipt(folder / name, record)
 
 
 def _unchanged(path: Path, record: FileRecord) -> bool:
