@@ -103,6 +103,7 @@ def test_pages_screenshot_and_clipboard_are_attached(scripted, tmp_path):
         (["what", "is", "this"], b"", "in quotes"),
         (["gone\x1b[2J.png", "What?"], b"", "gone␛[2J.png"),
         (["https://example.com/a.png", "What?"], b"", "ipe"),
+        (["", "What?"], b"", "name is empty"),
         (["-", "What?"], b"", "Nothing came on stdin"),
         (["-", "What?"], b"cat.png\ndog.png\n", "names of pictures"),
         (["cat.png", "What?", "--crop", "1,2,3"], b"", "not a region"),

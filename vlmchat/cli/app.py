@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from vlmchat import settings
-from vlmchat.cli.options import choice_options, detail_option
+from vlmchat.cli.options import choice_options, detail_option, is_given
 from vlmchat.errors import InputError
 from vlmchat.request import Choice, Detail
 
@@ -37,7 +37,7 @@ def app(
             raise InputError(f"{files[-1]!r} is no file. Questions are typed in the app.", one_answer)
 
     configured = settings.load()
-    named = bool(configured.model or click.get_current_context().params.get("model"))
+    named = bool(configured.model) or is_given("model")
     system = configured.system if system is None else system
     configured = replace(configured, detail=detail, system=system)
     configured = configured if save is None else replace(configured, save_history=save)

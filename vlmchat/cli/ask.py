@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
 from vlmchat import paths, settings
 from vlmchat.cli import message
-from vlmchat.cli.options import choice_options, detail_option, sampling_options, schema_option
+from vlmchat.cli.options import check_png_name, choice_options, detail_option, is_given, sampling_options, schema_option
 from vlmchat.cli.output import Reporter, notice
 from vlmchat.errors import InputError
 from vlmchat.request import Choice, Detail, Request, Sampling
@@ -78,8 +77,8 @@ def ask(
         chat = _last_chat() if continuing else None
         turns = (*(chat.turns if chat else ()), turn)
         if chat:
-            choice = choice if _given("model") else _with_model(choice, chat.model)
-            detail = detail if _given("detail") else chat.detail
+            choice = choice if is_given("model") else _with_model(choice, chat.model)
+            detail = detail if is_given("detail") else chat.detail
         if system is None:
             system = chat.system if chat else configured.system
         request = Request(turns, system, detail, sampling, configured.think if think is None else think, schema)
@@ -92,10 +91,6 @@ def ask(
         from vlmchat.cli.answering import Outputs, answer
 
         answer(choice, request, chat, Outputs(as_json, stats, draw, save), decoding_s)
-
-
-def _given(flag: str) -> bool:
-    return click.get_current_context().get_parameter_source(flag) is ParameterSource.COMMANDLINE
 
 
 def _last_chat() -> "Chat":
@@ -126,9 +121,6 @@ def _with_model(choice: Choice, model: str) -> Choice:
 def _check_drawing(out: Path, sources: message.Sources, pictured: bool) -> None:
     if not pictured:
         raise InputError("--draw needs a picture, and none is attached.", "Name a file before the question.")
-    if out.suffix.lower() != ".png":
-        raise InputError(f"--draw writes a PNG file, and {out} is not named like one.", "End its name with .png.")
-    if out.exists() and any(Path(file).exists() and out.samefile(file) for file in sources.files):
-        raise InputError(f"--draw would overwrite {out}, which you are asking about.", "Give it another name.")
+    check_png_name("--draw", out, sources.files)
     if out.is_dir() or not paths.writable(out.parent):
         raise InputError(f"--draw cannot write {out}.", "Choose another place.")

@@ -32,7 +32,7 @@ _REMOTE_JOBS = 4
 @options.schema_option
 @options.detail_option
 @click.option("-s", "--system", help="The system prompt.")
-@click.option("--think", is_flag=True, default=None, help="Let the model reason first. Rows hold only the answer.")
+@click.option("--think/--no-think", default=None, help="Let the model reason first. Rows hold only the answer.")
 @click.option(
     "--jobs",
     metavar="N",
@@ -69,7 +69,8 @@ def batch(
     if pages is not None:
         selection.parse_pages(pages)
     configured = settings.load()
-    system, think = configured.system if system is None else system, think or configured.think
+    system = configured.system if system is None else system
+    think = configured.think if think is None else think
     request = Request((Turn("user", question),), system, detail, sampling, think, schema)
     job = Job(choice, request, pages, per_page, jobs or (_REMOTE_JOBS if choice.backend == "remote" else _LOCAL_JOBS))
     try:

@@ -15,7 +15,7 @@ from vlmchat.models import engines, store
 from vlmchat.models.bundle import parts
 from vlmchat.models.bundle.export import export
 from vlmchat.models.bundle.install import Imported, install
-from vlmchat.plain import human_size
+from vlmchat.plain import counted, human_size
 from vlmchat.request import Choice
 
 
@@ -29,7 +29,7 @@ def _size(_context: click.Context, _flag: click.Parameter, value: str | None) ->
 
 
 def _with_engines(count: int) -> str:
-    return f"with {count or 'no'} engine{'s' * (count > 1)}"
+    return f"with {counted(count, 'engine')}" if count else "with no engine"
 
 
 @click.group()

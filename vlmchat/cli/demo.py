@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-from click.core import ParameterSource
 
 from vlmchat import settings
-from vlmchat.cli.options import choice_options
+from vlmchat.cli.options import choice_options, is_given
 from vlmchat.cli.output import Reporter, notice
 from vlmchat.errors import InputError, VlmchatError
 from vlmchat.plain import one_line, printable
@@ -43,7 +42,7 @@ def demo(folder: Path | None, check: bool, loop: bool, choice: Choice) -> None:
     if not check and not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("The tour needs a terminal.", "`vlmchat demo --check` runs it without one.")
     tour = script.read(folder or script.BUILT_IN)
-    if tour.model and click.get_current_context().get_parameter_source("model") is not ParameterSource.COMMANDLINE:
+    if tour.model and not is_given("model"):
         choice = replace(choice, model=tour.model)
     for text in tour.notices:
         notice(text)

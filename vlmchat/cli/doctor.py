@@ -18,7 +18,7 @@ from vlmchat.cli.options import complete_models
 from vlmchat.cli.output import Reporter, print_json
 from vlmchat.errors import InputError, VlmchatError
 from vlmchat.models import fit, overview, store
-from vlmchat.plain import human_size, one_line
+from vlmchat.plain import counted, human_size, one_line
 
 Findings = dict[str, Any]
 _PACKAGES = ("onnxruntime", "torch", "transformers", "triton", "huggingface-hub", "textual")
@@ -155,7 +155,7 @@ def describe(findings: Findings) -> str:
     sections: dict[str, list[tuple[str, str]]] = {
         "This machine": [
             ("vlmchat", f"{findings['vlmchat']} on Python {findings['python']}, {findings['machine']} {system}"),
-            ("CPU", ", ".join([cpu["name"], f"{cpu['cores']} core{'s' * (cpu['cores'] > 1)}", *cpu["flags"]])),
+            ("CPU", ", ".join([cpu["name"], counted(cpu["cores"], "core"), *cpu["flags"]])),
             ("RAM", _memory(findings["ram"])),
             *(("GPU", card) for card in cards or ["no NVIDIA GPU"]),
             ("C compiler", findings["compiler"] or "none (only the cuda back end wants one)"),

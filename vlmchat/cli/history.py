@@ -11,7 +11,7 @@ from vlmchat.chat.history import History, SavedTurn, Summary
 from vlmchat.chat.history import export as exporting
 from vlmchat.cli.output import Reporter, notice, print_json
 from vlmchat.errors import InputError
-from vlmchat.plain import one_line, printable
+from vlmchat.plain import counted, one_line, printable
 
 _UNITS_S = {"hour": 3600, "day": 86_400, "week": 7 * 86_400, "month": 30 * 86_400, "year": 365 * 86_400}
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -99,7 +99,7 @@ def rm(store: History, names: tuple[str, ...], older_than: str | None) -> None:
         count = len(chat_ids)
     else:
         count = store.prune(_seconds(older_than))
-    notice(f"Removed {count:,} chat{'s' * (count != 1)}.")
+    notice(f"Removed {counted(count, 'chat')}.")
     if copies := sorted(set(store.path.parent.glob("*.db")) - {store.path}):
         notice(f"Older copies of the history are not changed: {', '.join(map(str, copies))}")
 

@@ -1,21 +1,18 @@
 """`vlmchat inspect`: what the model receives of a file. It downloads and loads no model."""
 
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from vlmchat import files
-from vlmchat.cli.options import choice_options, detail_option
+from vlmchat.cli.options import check_png_name, choice_options, detail_option, is_given
 from vlmchat.cli.output import notice, print_json
-from vlmchat.errors import InputError
 from vlmchat.events import PictureCost
 from vlmchat.pictures import limits
 from vlmchat.pictures.selection import parse_crop
-from vlmchat.plain import one_line
+from vlmchat.plain import counted, one_line
 from vlmchat.request import Choice, Detail, Picture
 
 
@@ -40,7 +37,7 @@ def inspect(
     from vlmchat.pictures.load import load, load_bytes
 
     if out:
-        _check_out(out, Path(file))
+        check_png_name("--out", out, [file])
     region = None if crop is None else parse_crop(crop)
     if file == "-":
         data = limits.read_stream(sys.stdin.buffer, "stdin")
@@ -61,18 +58,10 @@ def inspect(
     if picture.region:
         print("Shows {2}x{3} pixels of the original, from {0},{1}.".format(*picture.region))
     if cost:
-        tiles = f"{cost.tiles} tile{'s' * (cost.tiles > 1)}"
+        tiles = counted(cost.tiles, "tile")
         print(
             f"{one_line(choice.model)} at --detail {detail}: {cost.width}x{cost.height}, {tiles}, {cost.tokens} tokens"
         )
-
-
-def _check_out(out: Path, file: Path) -> None:
-    if out.suffix.lower() != ".png":
-        raise InputError(f"--out writes a PNG file, and {out} is not named like one.", "End its name with .png.")
-    with suppress(OSError):
-        if out.samefile(file):
-            raise InputError(f"--out would overwrite {out}, which you are inspecting.", "Give it another name.")
 
 
 def _cost(choice: Choice, picture: Picture, detail: Detail) -> PictureCost | None:
@@ -83,8 +72,7 @@ def _cost(choice: Choice, picture: Picture, detail: Detail) -> PictureCost | Non
     if choice.backend == "remote":
         notice("Only the server knows the tiles and tokens.")
         return None
-    named = click.get_current_context().get_parameter_source("model") is ParameterSource.COMMANDLINE
-    model = store.require(choice.model) if named else store.find(choice.model)
+    model = store.require(choice.model) if is_given("model") else store.find(choice.model)
     if model is None:
         notice(f"Tiles and tokens depend on the model. `vlmchat pull {choice.model}` installs it.")
         return None

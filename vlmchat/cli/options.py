@@ -2,19 +2,37 @@
 
 import functools
 import math
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, get_args
 
 import click
+from click.core import ParameterSource
 
 from vlmchat import settings
 from vlmchat.chat.defaults import default_choice, default_sampling
+from vlmchat.errors import InputError
 from vlmchat.request import Choice, Detail, Sampling, Weights
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
+
+
+def is_given(name: str) -> bool:
+    """Whether the running command's parameter was typed, and is no default or setting."""
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
+def check_png_name(flag: str, out: Path, inputs: Iterable[str]) -> None:
+    """Refuse to write a picture under another format's name, or over one of the files that it comes from."""
+    if out.suffix.lower() != ".png":
+        raise InputError(f"{flag} writes a PNG file, and {out} is not named like one.", "End its name with .png.")
+    for file in inputs:
+        with suppress(OSError):
+            if out.samefile(file):
+                raise InputError(f"{flag} would overwrite {out}, which is being read.", "Give it another name.")
 
 
 def complete_models(_context: click.Context, _flag: click.Parameter, begun: str) -> list[str]:
@@ -25,9 +43,7 @@ def complete_models(_context: click.Context, _flag: click.Parameter, begun: str)
 
 
 def _device(_context: click.Context, _flag: click.Parameter, value: str | None) -> str | None:
-    if value is not None and not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,3})?", value.lower()):
-        raise click.BadParameter(f"{value!r} is not one of auto, cpu, cuda, cuda:N and mps.")
-    return value and value.lower()
+    return None if value is None else settings.checked("device", value, "--device")
 
 
 def _finite(_context: click.Context, _flag: click.Parameter, value: float | None) -> float | None:

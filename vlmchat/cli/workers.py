@@ -8,7 +8,7 @@ import click
 
 from vlmchat.cli.output import notice, print_json, print_table
 from vlmchat.errors import InputError
-from vlmchat.plain import human_duration, human_size
+from vlmchat.plain import counted, human_duration, human_size
 from vlmchat.worker import client, launch
 
 
@@ -36,7 +36,7 @@ async def _describe(name: str) -> dict[str, Any] | None:
 
 def _state(worker: dict[str, Any]) -> str:
     if count := worker["requests"]:
-        return f"{count} request{'s' * (count > 1)}"
+        return counted(count, "request")
     return "in use" if worker["exits_in_s"] is None else f"idle, exits in {human_duration(worker['exits_in_s'])}"
 
 

@@ -16,7 +16,7 @@ from vlmchat.pictures.document import looks_like_print
 from vlmchat.pictures.raster import open_raster
 from vlmchat.pictures.selection import format_pages, parse_pages
 from vlmchat.pictures.source import Source, UnusableError
-from vlmchat.plain import human_size, one_line
+from vlmchat.plain import counted, human_size, one_line
 from vlmchat.request import Picture, Region
 
 
@@ -35,6 +35,8 @@ def load(
 ) -> Loaded:
     """The pictures in a file or named pipe. `pages` is as for `--pages`; `crop` is in the upright original's pixels."""
     typed = os.fspath(path)
+    if not typed:
+        raise InputError("A file's name is empty.", "If it comes from a variable, check that the variable is set.")
     with _naming(typed), _open(typed) as file:
         return _decode(file, Path(typed).name, pages, crop, first_only)
 
@@ -123,7 +125,7 @@ def _open_source(file: IO[bytes], name: str) -> AbstractContextManager[Source]:
 def _choose(source: Source, pages: str | None, first_only: bool) -> tuple[list[int], list[str]]:
     """The page numbers to read, and what to say about that."""
     spans, count, unit = parse_pages(pages) if pages is not None else None, source.count, source.unit
-    extent = f"has {count:,} {unit}{'s' * (count > 1)}"
+    extent = f"has {counted(count, unit)}"
     if unit == "frame" and count == 1:
         ignored = spans is not None and all(first > 1 for first, _ in spans)
         return [1], ["has no pages to choose from, so its one picture is used"] * ignored
