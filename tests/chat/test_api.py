@@ -1,5 +1,7 @@
 """`vlmchat.ask` and `vlmchat.stream`."""
 
+from itertools import accumulate
+
 import pytest
 from PIL import Image
 
@@ -25,7 +27,7 @@ async def test_ask_takes_paths_bytes_and_images_even_inside_an_event_loop(script
 def test_closing_a_stream_stops_the_model(scripted):
     scripted.set(answer="xyz and more", hold=2)
     pieces = vlmchat.stream("?")
-    assert [next(pieces), next(pieces)] == ["x", "y"]
+    assert next(text for text in accumulate(pieces) if len(text) > 1) == "xy"
     pieces.close()
     assert scripted.wait_for("ended")["tokens"] == 2
 

@@ -14,6 +14,7 @@ from vlmchat.backends.base import Backend, Runner
 from vlmchat.backends.caches import CachedPrefix
 from vlmchat.errors import DamagedEngineError, InputError, VlmchatError
 from vlmchat.events import Progress
+from vlmchat.request import Picture
 
 SCRIPT, JOURNAL = "script.json", "scripted.jsonl"
 DEFAULTS = {
@@ -56,6 +57,11 @@ def _fail(place):
             os._exit(7)
 
 
+def _received(picture):
+    """The hash is that of the pixels that came, whatever the picture claims."""
+    return [picture.width, picture.height, Picture.of(picture.width, picture.height, picture.rgb).sha256]
+
+
 class ScriptedRunner(Runner):
     def __init__(self, family, target):
         super().__init__(family, target)
@@ -79,7 +85,7 @@ class ScriptedRunner(Runner):
             detail=request.detail,
             think=request.think,
             turns=[[turn.role, turn.text] for turn in request.turns],
-            pictures=[[slot.picture.width, slot.picture.height, slot.picture.sha256] for slot in job.prompt.slots],
+            pictures=[_received(slot.picture) for slot in job.prompt.slots],
             sampling=vars(job.sampling),
         )
         self._prefix.rewind(job.prompt)

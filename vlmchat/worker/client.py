@@ -11,7 +11,8 @@ from typing import Any
 
 from vlmchat.errors import VlmchatError
 from vlmchat.worker import launch, protocol
-from vlmchat.worker.messages import Cancel, Describe, End, Failure, Hello, Status, Stop
+from vlmchat.worker.carried import Carried
+from vlmchat.worker.messages import Cancel, Describe, End, Failure, Hello, Status, Stop, Work
 
 _LOG_LINES = 8
 _GREETING_S = 120
@@ -35,6 +36,7 @@ class Connection:
         self._writer = writer
         self._log = log
         self._ids = itertools.count(1)
+        self._carried = Carried()
         self._inboxes: dict[int, asyncio.Queue[object]] = {}
         self._reading = asyncio.create_task(self._read(reader))
 
@@ -74,7 +76,8 @@ class Connection:
         inbox = self._inboxes[request_id] = asyncio.Queue()
         reply: object = None
         try:
-            protocol.write(self._writer, request_id, message)
+            sent = self._carried.leave_out(message) if isinstance(message, Work) else message
+            protocol.write(self._writer, request_id, sent)
             while (self.alive or not inbox.empty()) and (reply := await inbox.get()) is not None:
                 if isinstance(reply, Failure):
                     raise reply.error()

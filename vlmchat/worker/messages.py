@@ -49,6 +49,7 @@ class Work:
     target: Target
     keep_alive_s: float
     request: Request | None = None
+    """On the socket, without the pixels that `carried` leaves out."""
     background: bool = False
 
 

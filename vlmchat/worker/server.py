@@ -7,12 +7,15 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlmchat.errors import VlmchatError
 from vlmchat.worker import protocol
+from vlmchat.worker.carried import Carried
 from vlmchat.worker.messages import Cancel, Describe, End, Failure, Hello, Status, Stop, Work
+from vlmchat.worker.outbox import Outbox
 from vlmchat.worker.schedule import Schedule, Task
 
 if TYPE_CHECKING:
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 _CLOSING_S = 0.5
 """How long a runner that is in the middle of a step gets to close in good order."""
+_Key = tuple[asyncio.StreamWriter, int]
+"""A connection, and the id of one of its requests."""
 
 
 class _Server:
@@ -32,7 +37,7 @@ class _Server:
         self._connections = 0
         self._holders: set[asyncio.StreamWriter] = set()
         """The connections that have asked for work, as `ps` does not."""
-        self._tasks: dict[tuple[asyncio.StreamWriter, int], Task] = {}
+        self._tasks: dict[_Key, Task] = {}
         self._keep_alive_s = 0.0
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -60,11 +65,13 @@ class _Server:
 
     async def talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._connections += 1
+        carried = Carried()
         try:
             protocol.write(writer, 0, Hello(protocol.EDITION, os.getpid()))
             while frame := await protocol.read(reader):
-                self._handle(writer, *frame)
-                del frame  # An idle client must not pin its last pictures.
+                request_id, message = frame
+                self._handle((writer, request_id), carried.put_back(message) if isinstance(message, Work) else message)
+                del frame, message  # An idle client must pin no more pixels than `carried` keeps.
         finally:
             writer.transport.abort()
             self._connections -= 1
@@ -75,17 +82,12 @@ class _Server:
                 self._deadline = time.monotonic() + self._keep_alive_s
             self._consider_leaving()
 
-    def _handle(self, writer: asyncio.StreamWriter, request_id: int, message: object) -> None:
-        key = writer, request_id
-
-        def send(reply: object) -> None:
-            self._loop.call_soon_threadsafe(self._reply, key, reply)
-
+    def _handle(self, key: _Key, message: object) -> None:
         match message:
             case Work():
-                self._holders.add(writer)
+                self._holders.add(key[0])
                 self._keep_alive_s = message.keep_alive_s
-                self._tasks[key] = Task(message, send)
+                self._tasks[key] = Task(message, Outbox(partial(self._reply, key)).send)
                 self.schedule.add(self._tasks[key])
             case Cancel() if key in self._tasks:
                 self.schedule.cancel(self._tasks.pop(key))
@@ -100,7 +102,7 @@ class _Server:
                     self._reply(held, Failure.of(stopped))
                 self._consider_leaving()
 
-    def _reply(self, key: tuple[asyncio.StreamWriter, int], reply: object) -> None:
+    def _reply(self, key: _Key, reply: object) -> None:
         if key in self._tasks:
             protocol.write(*key, reply)
             if isinstance(reply, End | Failure):
