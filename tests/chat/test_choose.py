@@ -4,7 +4,7 @@ import pytest
 
 from tests.tiny import tiny_folder
 from vlmchat import machine
-from vlmchat.backends import choose
+from vlmchat.backends import choose, passed_over
 from vlmchat.errors import InputError
 from vlmchat.models import store
 from vlmchat.request import Choice
@@ -67,9 +67,9 @@ def test_what_the_user_names_never_falls_back(settle, choice, told):
 
 def test_a_failed_check_is_remembered_until_it_is_forgotten(settle):
     first, _ = settle(1, "cuda transformers")
-    choose.record_failure(first, "It failed its check.")
+    passed_over.record(first, "It failed its check.")
     second, (notice,) = settle(1, "cuda transformers")
     assert second.backend == "transformers" and "failed its check" in notice and "--backend cuda" in notice
     assert settle(1, "cuda transformers", backend="cuda")[0] == first
-    choose.forget_failure(first)
+    passed_over.forget(first)
     assert settle(1, "cuda transformers") == (first, ())

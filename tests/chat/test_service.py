@@ -11,13 +11,14 @@ import pytest
 from tests.drawing import as_picture, sign
 from tests.scripted.fixtures import is_alive, wait_until
 from tests.tiny import write_tiny
+from vlmchat.backends import passed_over
 from vlmchat.chat.reply import Reply
 from vlmchat.chat.service import ChatService
 from vlmchat.errors import InputError, VlmchatError
 from vlmchat.events import Progress, Text
 from vlmchat.models import engines
 from vlmchat.request import Choice, Request, Sampling, Turn
-from vlmchat.worker import client
+from vlmchat.worker import client, protocol
 
 PICTURE = as_picture(sign("CAT", (64, 48)), "cat.png")
 
@@ -168,6 +169,24 @@ async def test_thinking_ahead_gives_way_to_the_question_which_finds_its_work_don
     assert done.cached_tokens > done.pictures[0].tokens
 
 
+async def test_a_follow_up_sends_only_new_pixels_and_the_model_still_gets_all(scripted, service, monkeypatch):
+    sent, encode = [], protocol.encode
+
+    def counting(request_id, message):
+        header, *blobs = encode(request_id, message)
+        sent.extend(map(len, blobs))
+        return [header, *blobs]
+
+    monkeypatch.setattr(protocol, "encode", counting)
+    dog = as_picture(sign("DOG", (48, 64)))
+    for pictures, new in [([PICTURE], 1), ([dog, PICTURE], 1), ([PICTURE, dog], 0), ([dog], 0), ([PICTURE, dog], 1)]:
+        sent.clear()
+        await gather(service.load(scripted.choice))
+        await gather(service.answer(scripted.choice, question("?", *pictures)))
+        assert sum(sent) == new * len(dog.rgb)
+        assert [sha256 for *_, sha256 in scripted.seen()[-1]["pictures"]] == [each.sha256 for each in pictures]
+
+
 async def test_another_or_a_changed_model_takes_the_place_of_the_idle_one(scripted, service, tmp_path):
     other = Choice(str(write_tiny("smolvlm", tmp_path / "other")))
     await gather(service.load(scripted.choice))
@@ -239,6 +258,29 @@ async def test_auto_moves_on_from_a_failing_back_end_and_a_named_one_does_not(sc
     reply = await gather(service.answer(scripted.choice, question("?", sampling=Sampling(3))))
     assert (reply.ready.backend, reply.done.completion_tokens) == ("onnx", 3)
     assert "scripted back end is passed over: The scripted load failed" in reply.notices[0]
+
+
+async def test_a_failed_check_takes_a_warm_back_end_from_auto_but_not_from_those_who_name_it(scripted, service):
+    named = replace(scripted.choice, backend="scripted")
+    await gather(service.load(scripted.choice))
+    target = await service.target(scripted.choice)
+    passed_over.record(target, "It failed its check.")
+    async with ChatService() as newcomer:
+        for each in (newcomer, service):
+            with pytest.raises(InputError, match="failed its check"):
+                await gather(each.answer(scripted.choice, question("?")))
+    assert not scripted.seen() and (await gather(service.load(named))).ready
+    passed_over.forget(target)
+    assert (await gather(service.answer(scripted.choice, question("?")))).done
+
+
+async def test_an_engine_that_is_built_again_takes_the_place_of_the_warm_one(scripted, service):
+    await gather(service.load(scripted.choice))
+    await gather(service.build(scripted.choice, again=True))
+    for _ in range(2):
+        await gather(service.load(scripted.choice))
+    first, second = scripted.seen("load")
+    assert first["pid"] == second["pid"] and len(scripted.seen("close")) == 1
 
 
 async def test_the_last_back_ends_failure_is_raised_and_can_be_tried_again(scripted, service):

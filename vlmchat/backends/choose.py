@@ -1,29 +1,24 @@
 """Which back end runs a model on this machine, and why the others do not."""
 
-import hashlib
 import os
 import platform
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
 
-from vlmchat import __version__, files, machine, paths
+from vlmchat import machine
+from vlmchat.backends import passed_over
 from vlmchat.backends.base import Backend
+from vlmchat.backends.passed_over import Runtime
 from vlmchat.errors import InputError
 from vlmchat.families import open_family
 from vlmchat.families.base import Family
-from vlmchat.models import records
 from vlmchat.models.store import Model
 from vlmchat.request import Choice, Target, Weights
 
 ORDER = ("trtllm", "cuda", "onnx", "transformers")
 """The preference on any one device. A GPU comes before the CPU whatever the back end."""
-
-Runtime = tuple[str, str]
-"""The name of a back end, and a device."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +122,7 @@ def _remarks(reasons: dict[Runtime, str], failed: Mapping[Runtime, str], device:
 
 def settle(choice: Choice, model: Model, failed: Mapping[Runtime, str] = {}) -> tuple[Target, tuple[str, ...]]:
     """The target for an installed model, and what the user should know about it."""
-    known = {runtime: _recorded_failure(model.revision, runtime) for runtime in _candidates(device=choice.device)}
+    known = {runtime: passed_over.reason(model.revision, runtime) for runtime in _candidates(device=choice.device)}
     failed = {runtime: reason for runtime, reason in known.items() if reason} | dict(failed)
     decision = decide(choice, open_family(model.folder), failed)
     how = decision.backend, decision.device, decision.weights, choice.trust_remote_code, choice.tensor_parallel
@@ -136,24 +131,3 @@ def settle(choice: Choice, model: Model, failed: Mapping[Runtime, str] = {}) -> 
 
 def target(choice: Choice, model: Model) -> Target:
     return settle(choice, model)[0]
-
-
-def _failure_file(revision: str, runtime: Runtime) -> Path:
-    name = hashlib.sha256(repr((__version__, revision, runtime)).encode()).hexdigest()[:16]
-    return paths.data_dir() / "failures" / f"{name}.json"
-
-
-def _recorded_failure(revision: str, runtime: Runtime) -> str:
-    return str((records.read(_failure_file(revision, runtime)) or {}).get("reason", ""))
-
-
-def record_failure(failed: Target, reason: str) -> None:
-    """Have `auto` pass over this back end for this model from now on. `reason` is a sentence."""
-    again = f"`vlmchat build {failed.model} --backend {failed.backend}` tries it again."
-    with suppress(files.DiskError):
-        records.write(_failure_file(failed.revision, (failed.backend, failed.device)), {"reason": f"{reason} {again}"})
-
-
-def forget_failure(working: Target) -> None:
-    with suppress(OSError):
-        _failure_file(working.revision, (working.backend, working.device)).unlink()

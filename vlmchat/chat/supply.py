@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlmchat import settings
+from vlmchat.backends import passed_over
 from vlmchat.chat.threads import reported
 from vlmchat.errors import DamagedModelError, InputError, VlmchatError
 from vlmchat.events import Event, Notice, Progress, Report
@@ -31,7 +32,7 @@ class Supply:
         """So that many questions about one model start one download and one build."""
         self._targets: dict[Choice, Target] = {}
         self._untold: dict[Choice, tuple[str, ...]] = {}
-        self._failed: defaultdict[str, dict[tuple[str, str], str]] = defaultdict(dict)
+        self._failed: defaultdict[str, dict[passed_over.Runtime, str]] = defaultdict(dict)
         """For each model's revision, why a back end on a device was given up."""
 
     async def model(self, choice: Choice, *, verify: bool = False) -> AsyncGenerator["Progress | Notice | Model", None]:
@@ -82,14 +83,19 @@ class Supply:
 
         async with self._locks[choice]:
             target = self._targets.get(choice) or await self._pool.warm_target(choice)
-            if (
-                target is None
-                or (target.folder, target.revision) != (str(model.folder), model.revision)
-                or (choice.backend == "auto" and (target.backend, target.device) in self._failed[model.revision])
-            ):
+            if target is None or not self._still_holds(choice, model, target):
                 target, self._untold[choice] = await asyncio.to_thread(decide)
             self._targets[choice] = target
             return target
+
+    def _still_holds(self, choice: Choice, model: "Model", target: Target) -> bool:
+        """Since it was settled, the model may have changed, and its back end may have failed, in any process."""
+        if (target.folder, target.revision) != (str(model.folder), model.revision):
+            return False
+        runtime = target.backend, target.device
+        return choice.backend != "auto" or not (
+            runtime in self._failed[model.revision] or passed_over.reason(model.revision, runtime)
+        )
 
     async def give_up(self, choice: Choice, target: Target, error: VlmchatError) -> bool:
         """After a failed build or load: whether another back end takes over."""
@@ -110,11 +116,10 @@ class Supply:
         target = order.target
 
         def begin(report: Report) -> Path:
-            from vlmchat.backends import choose
             from vlmchat.models import engines
 
             check_fit(replace(choice, backend=target.backend, device=target.device), Path(target.folder), report)
-            choose.forget_failure(target)
+            passed_over.forget(target)
             return engines.build_log(target)
 
         async with self._locks[target]:
@@ -137,9 +142,7 @@ class Supply:
                     and _is_back_ends_fault(error)
                     and not (order.check or isinstance(error, InputError))
                 ):
-                    from vlmchat.backends import choose
-
-                    choose.record_failure(target, f"Its build failed here. {error.cause}")
+                    passed_over.record(target, f"Its build failed here. {error.cause}")
                 raise
             finally:
                 await builder.aclose()

@@ -12,7 +12,7 @@ from vlmchat.chat.reply import Reply
 from vlmchat.chat.service import ChatService
 from vlmchat.errors import VlmchatError
 from vlmchat.events import Text
-from vlmchat.plain import human_size
+from vlmchat.plain import counted, human_size
 from vlmchat.request import Request
 from vlmchat.server import asking, fields, wire
 from vlmchat.server.offer import Offer
@@ -40,7 +40,7 @@ class Completions:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = _Exchange(scope, receive, send)
         if self._admitted >= self._queue:
-            busy = f"The server is busy with {self._queue} request{'s' * (self._queue > 1)}."
+            busy = f"The server is busy with {counted(self._queue, 'request')}."
             return await exchange.fail(HttpError(429, busy, "Try again shortly.", code="rate_limit_exceeded"))
         self._admitted += 1
         try:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from vlmchat.backends import choose
+from vlmchat.backends import choose, passed_over
 from vlmchat.errors import VlmchatError
 from vlmchat.events import Notice, Progress, Text
 from vlmchat.families import open_family
@@ -58,7 +58,7 @@ def _run(order: Build, send: Callable[[object], None], log: str) -> None:
             result = check.check(backend, family, target, None if key is None else engines.find(target, key), report)
             send(Text(str(result)))
             if not result.passed:
-                choose.record_failure(target, "It failed its check here.")
+                passed_over.record(target, "It failed its check here.")
                 raise VlmchatError(
                     f"The {target.backend} engine does not agree with the reference.",
                     "`--backend auto` passes over it from now on. Try other --weights.",

@@ -9,6 +9,7 @@ from vlmchat.backends.shown import as_shown
 from vlmchat.errors import InputError
 from vlmchat.events import Notice
 from vlmchat.families.prompt import Prompt
+from vlmchat.plain import counted
 from vlmchat.request import Request, Turn
 
 
@@ -50,5 +51,5 @@ def _dropped(turns: tuple[Turn, ...], limit: int) -> Notice:
     pictures = sum(len(turn.pictures) for turn in turns)
     what = f"the first {len(turns)} turns" if len(turns) > 1 else "the first turn"
     if pictures:
-        what += f", with {pictures} picture{'s' * (pictures > 1)}"
+        what += f", with {counted(pictures, 'picture')}"
     return Notice(f"The chat has outgrown the context of {limit:,} tokens, so the model no longer sees {what}.")

@@ -29,6 +29,8 @@ class _Loaded:
     runner: Runner
     constraints: Constraints
     key: dict[str, str] | None
+    built_ns: int
+    """Tells this build of the engine from a later one in the same folder."""
     since: float
 
 
@@ -80,11 +82,7 @@ class Resident:
 
     def _work(self, first: Task) -> None:
         target, started = first.work.target, time.perf_counter()
-        if self._loaded and target == self.target:
-            self._engine(first, self._loaded.key)  # A runtime may read these files as it goes, so they must stay whole.
-            loaded = self._loaded
-        else:
-            loaded = self._load(first)
+        loaded = self._reusable(first) or self._load(first)
         load_s = max(loaded.since - started, 0.0)
         self.choice, runner = first.work.choice, loaded.runner
         for task in self._open:
@@ -112,17 +110,25 @@ class Resident:
             self._unload()
         raise NoEngineError(f"{target.model} has no {target.backend} engine.", "Run `vlmchat build`.")
 
+    def _reusable(self, task: Task) -> _Loaded | None:
+        """A runtime may read its engine's files as it goes, so they must still be whole, and of the same build."""
+        if not self._loaded or self._loaded.target != task.work.target:
+            return None
+        built_ns = _built_ns(self._engine(task, self._loaded.key))
+        return self._loaded if built_ns == self._loaded.built_ns else None
+
     def _load(self, task: Task) -> _Loaded:
         target = task.work.target
         backend, family = choose.backend(target.backend), open_family(Path(target.folder))
         key = backend.engine_key(family, target)
         engine = self._engine(task, key)
+        built_ns = _built_ns(engine)
         task.send(Progress("load", f"Loading {target.model} ({target.backend}, {target.device}, {target.weights})"))
         _log.info("Loading %s", target)
         self._unload()
         _ = family.end_tokens  # A damaged tokenizer should fail the load, where it can still be repaired.
         runner = backend.load(family, target, engine)
-        self._loaded = _Loaded(target, runner, Constraints(family), key, time.perf_counter())
+        self._loaded = _Loaded(target, runner, Constraints(family), key, built_ns, time.perf_counter())
         return self._loaded
 
     def _unload(self) -> None:
@@ -178,6 +184,10 @@ class Resident:
             self._fail([answer.task], error)
         else:
             self._end(answer.task, End())
+
+
+def _built_ns(engine: Path | None) -> int:
+    return (engine / engines.RECORD).stat().st_mtime_ns if engine else 0
 
 
 def _refusal(work: Work) -> UnableError | None:

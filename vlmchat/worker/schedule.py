@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vlmchat.events import Notice, Progress
+from vlmchat.plain import counted
 from vlmchat.worker.messages import Work
 
 _GATHER_S = 0.05
@@ -58,7 +59,7 @@ class Schedule:
             ahead = [other for other in self._running if not other.stopped.is_set()]
             ahead += [other for other in self._waiting if other.rank <= task.rank]
             if any(other.work.kind == "answer" for other in ahead) and task.rank == _PERSON:
-                task.send(Progress("queue", f"Waiting for {len(ahead)} other request{'s' * (len(ahead) > 1)}"))
+                task.send(Progress("queue", f"Waiting for {counted(len(ahead), 'other request')}"))
             self._waiting.append(task)
             self._changed.notify()
 

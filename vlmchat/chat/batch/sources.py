@@ -9,7 +9,7 @@ from pathlib import Path
 from vlmchat.errors import InputError
 from vlmchat.events import Notice, Report
 from vlmchat.pictures.formats import SUFFIXES
-from vlmchat.plain import one_line
+from vlmchat.plain import counted, one_line
 
 
 def identity(file: str) -> str:
@@ -37,7 +37,7 @@ def find(arguments: Sequence[str], out: Path, report: Report) -> list[str]:
             "In a folder, files are chosen by the ending of their name. Name any others one by one.",
         )
     if others:
-        report(Notice(f"Left out {len(others):,} file{'s' * (len(others) > 1)} not named like a picture: {examples}"))
+        report(Notice(f"Left out {counted(len(others), 'file')} not named like a picture: {examples}"))
     return list(taken.values())
 
 
