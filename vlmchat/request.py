@@ -1,7 +1,7 @@
 """What goes towards the model: pictures, turns, sampling settings and the choice of model."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Detail = Literal["low", "auto", "high"]
@@ -86,6 +86,11 @@ class Choice:
     tensor_parallel: int = 1
     url: str = ""
     """The server of the `remote` back end."""
+    beams: bool = False
+    """A beam search is wanted, which `auto` has to know."""
+
+    def suited_to(self, sampling: Sampling) -> "Choice":
+        return replace(self, beams=sampling.beams > 1)
 
 
 @dataclass(frozen=True)

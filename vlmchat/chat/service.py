@@ -77,7 +77,7 @@ class ChatService:
 
         for notice in await asyncio.to_thread(_check, request):
             yield notice
-        remote = choice.backend == "remote"
+        choice, remote = choice.suited_to(request.sampling), choice.backend == "remote"
         text = []
         events = self._remote.answer(choice, request, background=background) if remote else self._persist(choice, work)
         async with aclosing(events):
@@ -95,12 +95,12 @@ class ChatService:
 
         It gives way to a question, downloads and builds nothing, and leaves any failure for the question to report.
         """
+        choice = choice.suited_to(request.sampling)
         with suppress(VlmchatError):
             if target := await self.target(choice):
-                async with aclosing(
-                    self._pool.ask(Work("prepare", choice, target, self._keep_alive_s, request))
-                ) as run:
-                    async for _ in run:
+                work = Work("prepare", choice, target, self._keep_alive_s, request)
+                async with aclosing(self._pool.ask(work)) as events:
+                    async for _ in events:
                         pass
 
     async def target(self, choice: Choice) -> Target | None:

@@ -66,7 +66,7 @@ async def _model_name(service: ChatService, job: Job, report: Report) -> str:
 
 
 async def _load(service: ChatService, job: Job, report: Report) -> Ready:
-    async for event in service.load(job.choice):
+    async for event in service.load(job.choice.suited_to(job.request.sampling)):
         if isinstance(event, Progress | Notice):
             report(event)
     assert isinstance(event, Ready)
