@@ -72,7 +72,7 @@ def test_tiles_read_before_a_stop_are_not_read_again(engine, monkeypatch):
     assert answer == trace(BACKEND.load(*engine(tiny_folder("smolvlm"), "full")), request).tokens
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3"])
 def test_jobs_run_together_get_the_answers_they_get_alone(engine, name):
     runner = BACKEND.load(*engine(tiny_folder(name), "full"))
     requests = [
@@ -90,8 +90,9 @@ def test_jobs_run_together_get_the_answers_they_get_alone(engine, name):
     assert together == [alone[0], alone[1], alone[2][:5], alone[3]]
 
 
-def test_an_8_bit_cache_follows_float32_through_chunks_steps_and_batches(engine):
-    full, rounded = (BACKEND.load(*engine(tiny_folder("qwen3_vl"), weights)) for weights in ("full", "8bit"))
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_an_8_bit_cache_follows_float32_through_chunks_steps_and_batches(engine, name):
+    full, rounded = (BACKEND.load(*engine(tiny_folder(name), weights)) for weights in ("full", "8bit"))
     requests = [asking("a cat " * words, PICTURES[0], tokens=16) for words in (200, 3)]
     references = [trace(full, request) for request in requests]
     alone = [trace(rounded, request, each.tokens) for request, each in zip(requests, references, strict=True)]

@@ -166,4 +166,4 @@ class Gemma3(TunedFamily):
             )
 
         blocks = tuple(block(index, plain) for index, plain in enumerate(llama.blocks))
-        return replace(llama, blocks=blocks, last_norm=self._norm(f"{body}.norm", eps * shrink**2))
+        return replace(llama, blocks=blocks, mutual=True, last_norm=self._norm(f"{body}.norm", eps * shrink**2))

@@ -136,3 +136,5 @@ class DecoderSpec:
     last_norm: Norm
     head: Linear
     """Names the embedding's module when the two are tied."""
+    mutual: bool = False
+    """Its prompts have runs of tokens that all see each other."""

@@ -1,8 +1,11 @@
 """The decoder's attention, over a KV cache in float32 or in 8 bits that is written in place."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
-from vlmchat.backends.onnx.graph import Graph, Value, ints
+from vlmchat.backends.onnx.graph import Graph, Operand, Value, ints
 from vlmchat.families.spec import DecoderSpec, Floats
 
 CacheScales = tuple[Floats, Floats] | None
@@ -10,6 +13,11 @@ CacheScales = tuple[Floats, Floats] | None
 Qkv = tuple[Value, Value, Value]
 
 _ONE, _ZERO = np.array(1, np.float32), np.array(0, np.int8)
+
+
+def windows(spec: DecoderSpec) -> list[int]:
+    """Each kind of block has a rotary table and a mask of its own. 0 stands for those that see all earlier tokens."""
+    return sorted({block.sliding_window or 0 for block in spec.blocks})
 
 
 class AttentionGraph:
@@ -20,8 +28,10 @@ class AttentionGraph:
             graph.input("longest", np.int32, [1]),
             graph.input("cos", np.float32, ["table", "frequencies"]),
             graph.input("sin", np.float32, ["table", "frequencies"]),
-            graph.input("table_rows", np.int64, ["batch", "tokens"]),
         ]
+        self.table_rows = {w: graph.input(f"table_rows{w}", np.int64, ["batch", "tokens"]) for w in windows(spec)}
+        masked = windows(spec) if spec.mutual else []
+        self.masks = {w: graph.input(f"mask{w}", np.float32, [1, 1, "masked", "seen"]) for w in masked}
         self.start = graph.input("start", np.int64, [1])
         self.one_token = graph.input("one_token", np.bool_, [1])
 
@@ -29,17 +39,14 @@ class AttentionGraph:
         g, dtype = self.graph, np.int8 if scales else np.float32
         shape = "batch", self.spec.kv_heads, "capacity", self.spec.head_dim
         past = [g.input(f"past{2 * index + half}", dtype, shape) for half in (0, 1)]
-        if scales is None:
-            heads, *present = self.fused(g, qkv, past)
-        else:
-            qkv = self.in_steps(qkv, *scales)
-            # The operator reads an 8-bit cache twice as fast for one token, but 2.5 times slower for many.
-            heads, *present = g.either(
-                self.one_token,
-                lambda branch: self.fused(branch, qkv, past, rounded=True),
-                lambda branch: self.widened(branch, qkv, past),
-                [np.float32, dtype, dtype],
-            )
+        window = self.spec.blocks[index].sliding_window or 0
+        qkv = self.in_steps(qkv, *scales) if scales else qkv
+        one = partial(self.causal, qkv=qkv, past=past, window=window, rounded=bool(scales))
+        # The operator reads an 8-bit cache twice as fast for one token, but 2.5 times slower for many.
+        many = partial(self.widened if scales else self.in_prompt, qkv=qkv, past=past, window=window)
+        differ = scales or self.spec.mutual
+        heads, *present = g.either(self.one_token, one, many, [np.float32, dtype, dtype]) if differ else one(g)
+        if scales:
             heads = g.op("Mul", heads, self.for_each_head(scales[1]))
         for half, cache in enumerate(present):
             g.output(f"present{2 * index + half}", cache, dtype)
@@ -60,20 +67,30 @@ class AttentionGraph:
         q, k, v = (self.graph.op("Mul", part, factor) for part, factor in zip(qkv, factors, strict=True))
         return q, k, v
 
-    def fused(self, g: Graph, qkv: Qkv, past: list[Value], rounded: bool = False) -> list[Value]:
+    def operator(self, g: Graph, qkv: Qkv, past: list[Value], window: int, *rest: Operand, **more: Any) -> list[Value]:
         """Rotate, append to the cache and attend: the heads' outputs, the keys and the values."""
         sizes = {"num_heads": self.spec.heads, "kv_num_heads": self.spec.kv_heads, "do_rotary": 1}
+        operands = *qkv, *past, *self.places, self.table_rows[window], *rest
+        return g.ops(3, "ms.GroupQueryAttention", *operands, **sizes, **more)
+
+    def causal(self, g: Graph, qkv: Qkv, past: list[Value], window: int, rounded: bool = False) -> list[Value]:
+        reach = window or -1
         if not rounded:
-            return g.ops(3, "ms.GroupQueryAttention", *qkv, *past, *self.places, **sizes)
+            return self.operator(g, qkv, past, window, local_window_size=reach)
         kinds = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
         one = _ONE.reshape(1)
-        return g.ops(3, "ms.GroupQueryAttention", *qkv, *past, *self.places, "", "", one, one, **sizes, **kinds)
+        return self.operator(g, qkv, past, window, "", "", one, one, local_window_size=reach, **kinds)
 
-    def widened(self, g: Graph, qkv: Qkv, past: list[Value]) -> list[Value]:
+    def in_prompt(self, g: Graph, qkv: Qkv, past: list[Value], window: int) -> list[Value]:
+        if self.spec.mutual:
+            return self.operator(g, qkv, past, window, self.masks[window], causal=0)
+        return self.causal(g, qkv, past, window)
+
+    def widened(self, g: Graph, qkv: Qkv, past: list[Value], window: int) -> list[Value]:
         """The same for one sequence, by way of a float32 copy of what the cache holds."""
         tokens_axis = ints(2)
         held = [g.op("Slice", half, ints(0), self.start, tokens_axis) for half in past]
-        heads, *grown = self.fused(g, qkv, [g.op("DequantizeLinear", half, _ONE) for half in held])
+        heads, *grown = self.in_prompt(g, qkv, [g.op("DequantizeLinear", half, _ONE) for half in held], window)
         present = []
         for half, whole in zip(past, grown, strict=True):
             new = g.op("Slice", whole, self.start, ints(2**62), tokens_axis)

@@ -9,11 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from vlmchat.backends.onnx.attention_graph import windows
 from vlmchat.backends.onnx.session import Session, open_session
+from vlmchat.families.prompt import Prompt
 from vlmchat.families.spec import DecoderSpec, Floats
 
 Cache = list[NDArray[Any]]
 """The keys and then the values of each block, as `[sequences, kv_heads, capacity, head_dim]`."""
+
+_SHOWN, _HIDDEN = np.float32(0), np.float32(-1e30)
+
+
+def rotary_tables(spec: DecoderSpec, prompt: Prompt, start: int, stop: int) -> Floats:
+    """Cosines and sines `[2, kinds of block, stop - start, frequencies]`."""
+    return np.stack([prompt.rotary_tables(start, stop, sliding=window > 0) for window in windows(spec)], axis=1)
 
 
 def _untouched(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -34,18 +43,21 @@ class Decoder:
         return [_untouched(shape, np.int8 if past.type == "tensor(int8)" else np.float32) for past in pasts]
 
     def bind(self, cache: Cache, sequences: slice = slice(None)) -> "Bound":
-        return Bound(self._session, [half[sequences] for half in cache], self._spec.vocabulary)
+        return Bound(self._session, [half[sequences] for half in cache], self._spec)
 
 
 class Bound:
     """The graph with one cache bound as both its past and its present."""
 
-    def __init__(self, session: Session, cache: Cache, vocabulary: int) -> None:
+    def __init__(self, session: Session, cache: Cache, spec: DecoderSpec) -> None:
         sequences, _, self._capacity, _ = cache[0].shape
         self._cache = cache  # the binding holds only addresses
         self._session, self._binding = session, session.io_binding()
-        self._logits = np.empty((sequences, 1, vocabulary), np.float32)
+        self._logits = np.empty((sequences, 1, spec.vocabulary), np.float32)
+        self._spec, self._windows = spec, windows(spec)
         self._table: Floats | None = None
+        if spec.mutual:
+            self._mask([np.zeros((1, 1), np.float32)] * len(self._windows))
         self._output("logits", self._logits)
         for index, half in enumerate(cache):
             assert half.flags.c_contiguous
@@ -55,24 +67,41 @@ class Bound:
     def _output(self, name: str, array: NDArray[Any]) -> None:
         self._binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
 
+    def _mask(self, masks: list[Floats]) -> None:
+        """What each token of a prompt may see, for each kind of block. A step of one token reads none of them."""
+        for window, mask in zip(self._windows, masks, strict=True):
+            self._binding.bind_cpu_input(f"mask{window}", mask[None, None])
+
+    def read(self, x: Floats, prompt: Prompt, start: int) -> Floats:
+        """Append the prompt's tokens from `start` on, and give the last one's logits."""
+        stop = start + x.shape[2]
+        if self._spec.mutual:
+            seen, places = np.arange(stop), np.arange(start, stop)[:, None]
+            reached = seen <= prompt.horizons(start, stop)[:, None]
+            self._mask([np.where(reached & (seen > places - (w or stop)), _SHOWN, _HIDDEN) for w in self._windows])
+        logits: Floats = self.step(x, rotary_tables(self._spec, prompt, start, stop), [start])[0]
+        return logits
+
     def step(self, x: Floats, rotary: Floats, starts: Sequence[int]) -> Floats:
         """Append tokens after `starts` cached ones, and give the last one's logits `[sequences, vocabulary]`.
 
-        `x` is `[1 + taps, sequences, tokens, hidden]`, and `rotary` their cosines and sines `[2, all tokens, n]`.
+        `x` is `[1 + taps, sequences, tokens, hidden]`, and `rotary` holds `rotary_tables` for all those tokens.
         """
         _, sequences, tokens, _ = x.shape
         assert max(starts) + tokens <= self._capacity
+        rows = np.arange(len(self._windows) * sequences * tokens).reshape(-1, sequences, tokens)
         if self._table is None:  # only its first rows are read, but the operator wants one for each cached token
-            self._table = np.zeros((2, max(self._capacity, sequences), rotary.shape[2]), np.float32)
+            self._table = np.zeros((2, len(rows) * max(self._capacity, sequences), rotary.shape[-1]), np.float32)
             self._binding.bind_cpu_input("cos", self._table[0])
             self._binding.bind_cpu_input("sin", self._table[1])
-        self._table[:, : sequences * tokens] = rotary
-        feeds = {f"x{index}": np.ascontiguousarray(part) for index, part in enumerate(x)} | {
+        self._table[:, : rows.size] = rotary.reshape(2, rows.size, -1)
+        feeds = {
+            **{f"x{index}": np.ascontiguousarray(part) for index, part in enumerate(x)},
+            **{f"table_rows{window}": part for window, part in zip(self._windows, rows, strict=True)},
             "last_places": np.array(starts, np.int32) + (tokens - 1),
             "start": np.array(starts[:1], np.int64),
             "one_token": np.array([tokens == 1]),
             "longest": np.array([max(starts) + tokens], np.int32),
-            "table_rows": np.arange(sequences * tokens).reshape(sequences, tokens),
         }
         for name, value in feeds.items():
             self._binding.bind_cpu_input(name, value)

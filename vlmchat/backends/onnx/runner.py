@@ -8,7 +8,7 @@ import numpy as np
 from vlmchat import machine
 from vlmchat.backends.base import Job, Runner
 from vlmchat.backends.caches import CachedPrefix
-from vlmchat.backends.onnx.decoder import Bound, Decoder
+from vlmchat.backends.onnx.decoder import Bound, Decoder, rotary_tables
 from vlmchat.backends.onnx.encoder import Encoder
 from vlmchat.backends.sampling import sampler
 from vlmchat.errors import DamagedEngineError
@@ -20,11 +20,6 @@ from vlmchat.request import Sampling, Target
 _CONTEXT_TOKENS = 8192
 _CHUNK_TOKENS = 256
 """Prefill runs in pieces, which bounds its memory and the wait for a stop."""
-
-
-def _answer_rotary(job: Job) -> Floats:
-    """Cosines and sines `[2, max_tokens, frequencies]` for the places after the prompt."""
-    return np.stack(job.prompt.rotary_tables(len(job.prompt), len(job.prompt) + job.sampling.max_tokens))
 
 
 class OnnxRunner(Runner):
@@ -53,13 +48,13 @@ class OnnxRunner(Runner):
     def generate(self, job: Job) -> Generator[int, None, None]:
         if (logits := self._prefill(job, self._chat, self._prefix)) is None:
             return
-        choose, rotary = job.choose or sampler(job.sampling), _answer_rotary(job)
+        choose, rotary = job.choose or sampler(job.sampling), self._answer_rotary(job)
         for count in range(job.sampling.max_tokens):
             token = choose(logits)
             yield token
             if job.stopped.is_set() or count + 1 == job.sampling.max_tokens:
                 return
-            (logits,) = self._chat.step(self._embed([[token]]), rotary[:, count : count + 1], [len(self._prefix)])
+            (logits,) = self._chat.step(self._embed([[token]]), rotary[:, :, count], [len(self._prefix)])
             self._prefix.keys.append(token)
 
     def generate_many(self, jobs: Sequence[Job]) -> Generator[tuple[int, int], None, None]:
@@ -71,7 +66,7 @@ class OnnxRunner(Runner):
             if (first := self._prefill(job, alone, CachedPrefix())) is not None:
                 logits[index] = first
         choosers = [job.choose or sampler(job.sampling) for job in jobs]
-        rotary = [_answer_rotary(job) for job in jobs]
+        rotary = [self._answer_rotary(job) for job in jobs]
         rows, together = list(range(len(jobs))), self._decoder.bind(cache)
         for count in range(max(job.sampling.max_tokens for job in jobs)):
             tokens = {}
@@ -88,7 +83,7 @@ class OnnxRunner(Runner):
                         half[row, :, :start] = half[rows.index(index), :, :start]
                 rows, together = going, self._decoder.bind(cache, slice(len(going)))
             x = self._embed([[tokens[index]] for index in going])
-            turns = np.stack([rotary[index][:, count] for index in going], axis=1)
+            turns = np.stack([rotary[index][:, :, count] for index in going], axis=2)
             logits = dict(zip(going, together.step(x, turns, starts), strict=True))
 
     def cache_after(self, prompt: Prompt) -> list[Floats]:
@@ -96,6 +91,9 @@ class OnnxRunner(Runner):
         cache = self._decoder.new_cache(1, len(prompt))
         self._prefill(Job(prompt, Sampling()), self._decoder.bind(cache), CachedPrefix())
         return [half[0] for half in cache]
+
+    def _answer_rotary(self, job: Job) -> Floats:
+        return rotary_tables(self._spec, job.prompt, len(job.prompt), len(job.prompt) + job.sampling.max_tokens)
 
     def _embed(self, ids: Sequence[Sequence[int]]) -> Floats:
         """`[1 + taps, sequences, tokens, hidden]`. Text adds nothing at the taps."""
@@ -113,11 +111,9 @@ class OnnxRunner(Runner):
                 if (features := self._encoder.encode(job, slot)) is None:
                     return None
                 x[:, 0, slot.indices[new] - first] = features[:, new]
-        for start in range(first, len(prompt), _CHUNK_TOKENS):
+        for start, stop in prompt.chunks(first, _CHUNK_TOKENS):
             if job.stopped.is_set():
                 return None
-            stop = min(start + _CHUNK_TOKENS, len(prompt))
-            rotary = np.stack(prompt.rotary_tables(start, stop))
-            logits: Floats = bound.step(x[:, :, start - first : stop - first], rotary, [start])[0]
+            logits = bound.read(x[:, :, start - first : stop - first], prompt, start)
             prefix.keys += prompt.keys[start:stop].tolist()
         return logits

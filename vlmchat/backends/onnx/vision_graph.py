@@ -7,7 +7,7 @@ import numpy as np
 
 from vlmchat.backends.onnx.graph import Value, ints
 from vlmchat.backends.onnx.layers import Layers, Recipe
-from vlmchat.families.spec import Block, Linear, Merge, Norm, Step, VisionSpec
+from vlmchat.families.spec import Block, Linear, Merge, Norm, Pool, Step, VisionSpec
 
 
 class VisionGraph:
@@ -43,7 +43,7 @@ class VisionGraph:
             x, first = g.op("Add", x, g.op("ReduceSum", weighted, ints(0))), table[0]
         if spec.class_token:
             x = g.op("Concat", checkpoint.tensor(spec.class_token).reshape(1, 1, -1) + first, x, axis=1)
-        return self.layers.norm(x, spec.first_norm) if spec.first_norm else x
+        return self.layers.norm(x, spec.first_norm)
 
     def attend(self, block: Block, qkv: Value) -> Value:
         g, width, heads = self.graph, self.spec.width, self.spec.heads
@@ -71,6 +71,8 @@ class VisionGraph:
                 case Merge(rows):
                     width *= rows
                     x = self.graph.reshape(x, 1, -1, width)
+                case Pool(rows):
+                    x = self.graph.op("ReduceMean", self.graph.reshape(x, 1, -1, rows, width), ints(2), keepdims=0)
                 case _:
                     x = self.layers.activate(x, step)
         return x
