@@ -188,6 +188,14 @@ def test_a_chat_is_saved_at_a_terminal_and_goes_on_with_its_pictures(scripted):
     assert [summary.turns for summary in History().list()] == [4]
 
 
+def test_json_names_only_the_pictures_that_a_full_context_kept(scripted):
+    scripted.set(context_tokens=300, answer="Yes.")
+    assert vlmchat("ask", "cat.png", "x" * 150, "--save").returncode == 0
+    result = vlmchat("ask", "-c", "dog.png", "y" * 150, "--json")
+    named = [[image["width"], image["height"], image["sha256"]] for image in json.loads(result.stdout)["images"]]
+    assert named == scripted.seen()[-1]["pictures"] == [seen("dog.png")]
+
+
 def test_the_real_model_reads_a_word_and_another_after_the_file_is_overwritten(starter_home):
     for word in ("TIGER", "PIANO"):
         sign(word).save("sign.png")

@@ -128,6 +128,16 @@ def test_the_token_does_not_follow_a_redirect(hub, published, monkeypatch):
     assert hub.redirect_to.sent(WEIGHTS) == SIZE
 
 
+def test_the_token_does_not_follow_a_file_list_to_another_host(hub, published, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "friend")
+    with serving(StandInHub()) as other:
+        listing = f"/api/models/{ID}/tree/{other.publish(ID, published)}"
+        hub.fail(listing, Fault(status=200, body=b"[]", headers={"Link": f'<{other.url}{listing}>; rel="next"'}))
+        assert contents(pull().folder) == published
+    assert {seen.headers.get("authorization") for seen in hub.requests} == {"Bearer friend"}
+    assert {seen.headers.get("authorization") for seen in other.requests} == {None}
+
+
 def test_nothing_but_the_model_is_asked_for(hub, published):
     pull()
     assert all(ID in seen.path for seen in hub.requests)

@@ -155,6 +155,8 @@ def test_a_copied_store_is_read_once_and_not_at_every_start(model, monkeypatch):
     pull(report=first.append)
     pull(report=second.append)
     assert {event.stage for event in first} == {"verify"} and second == []
+    flip(model.folder / WEIGHTS)
+    assert store.damaged(model, ignore) == [WEIGHTS], "having been read once does not vouch for later changes"
 
 
 def test_a_damaged_record_costs_no_second_download(hub, model):
