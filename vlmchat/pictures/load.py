@@ -28,6 +28,8 @@ class Loaded:
     pages: tuple[int, ...] = (1,)
     """Each picture's page or frame number, from 1."""
     page_count: int = 1
+    selection_notices: tuple[str, ...] = ()
+    """Those of `notices` that tell which pages or frames are used."""
 
 
 def load(
@@ -150,8 +152,8 @@ def _choose(source: Source, pages: str | None, first_only: bool) -> tuple[list[i
 def _decode(file: IO[bytes], name: str, pages: str | None, crop: Region | None, first_only: bool) -> Loaded:
     name = one_line(name)
     with _open_source(file, name) as source:
-        numbers, clauses = _choose(source, pages, first_only)
-        pictures = []
+        numbers, about_selection = _choose(source, pages, first_only)
+        pictures, clauses = [], list(about_selection)
         for number in numbers:
             page = source.read(number - 1, crop)
             clauses += page.notices
@@ -161,4 +163,4 @@ def _decode(file: IO[bytes], name: str, pages: str | None, crop: Region | None, 
             document = page.has_text or looks_like_print(page.image)
             pictures.append(Picture.of(*page.image.size, page.image.tobytes(), title, document, page.region))
     notices = tuple(f"{name} {clause}." for clause in dict.fromkeys(clauses))
-    return Loaded(tuple(pictures), notices, tuple(numbers), source.count)
+    return Loaded(tuple(pictures), notices, tuple(numbers), source.count, notices[: len(about_selection)])
