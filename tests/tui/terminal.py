@@ -44,7 +44,13 @@ class Terminal:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        os.close(self._pty)
+        self.vanish()
+
+    def vanish(self):
+        """As when a connection drops. The command has no controlling terminal, so it gets no SIGHUP."""
+        if self._pty is not None:
+            os.close(self._pty)
+            self._pty = None
 
     def send(self, keys):
         """From here on, `wait_for` looks only at new output. Gives the time."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 
 import pytest
 
@@ -57,6 +58,24 @@ def test_no_color_in_a_terminal_that_answers_nothing():
         assert terminal.quit() == 0
     codes = {code for sequence in re.findall(rb"\x1b\[([\d;]*)m", terminal.output) for code in sequence.split(b";")}
     assert codes <= {b"", b"0", b"1", b"2", b"3", b"4", b"7", b"39", b"49"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM], ids=["terminal gone", "terminated"])
+def test_ended_from_outside_it_keeps_the_words_so_far(scripted, number):
+    scripted.set(answer="one two three four five six seven", hold=12)
+    with Terminal() as terminal:
+        terminal.wait_for("scripted")
+        terminal.send("Count.\r")
+        terminal.wait_for("one t")
+        terminal.idle(0.2)
+        if number == signal.SIGHUP:
+            terminal.vanish()
+        else:
+            terminal.process.terminate()
+            terminal.wait_until(lambda: b"\x1b[?1049l" in terminal.output)
+        assert terminal.process.wait(30) == 128 + number
+    question, answer = History().latest().saved
+    assert (question.turn.text, answer.turn.text[:5], answer.ending) == ("Count.", "one t", "stopped")
 
 
 def test_on_a_pipe_it_points_to_ask():

@@ -1,11 +1,12 @@
 """Starting a full-screen app quickly. This module imports no Textual."""
 
+import asyncio
 import gc
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vlmchat.tui import terminal
+from vlmchat.tui import hangup, terminal
 from vlmchat.tui.pictures import graphics
 
 if TYPE_CHECKING:
@@ -27,7 +28,10 @@ def run(make_app: Callable[[], "BaseApp"]) -> int:
     gc.set_threshold(*GC_THRESHOLDS)
     gc.enable()
     sys.setswitchinterval(SWITCH_INTERVAL_S)
-    app.run()
+    loop = asyncio.new_event_loop()
+    if sys.platform != "win32":
+        hangup.watch(loop, lambda code: app.exit(return_code=code))
+    app.run(loop=loop)
     if app.crash:
         raise app.crash
     return app.return_code or 0
