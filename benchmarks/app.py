@@ -12,6 +12,7 @@ import statistics
 import sys
 from pathlib import Path
 
+import psutil
 from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.processes import VLMCHAT, fresh_home, run
@@ -113,11 +114,14 @@ def echo(home: Path) -> None:
         terminal.send("Go on.\r")
         terminal.wait_for("Reading")
         terminal.idle(1)
+        process = psutil.Process(terminal.process.pid)
+        process.cpu_percent()
         while b"FINIS" not in terminal.output:
             key = chr(0x4E00 + len(times))  # Never seen before, so only its echo can match.
             sent = terminal.send(key)
             times.append(terminal.wait_for(key) - sent)
             terminal.idle(rng.uniform(0.03, 0.12))
+        busy = process.cpu_percent()
         terminal.idle(1)
         rate = re.findall(r"(\d+) tokens/s", terminal.output.decode(errors="replace"))[-1]
         terminal.quit()
@@ -126,7 +130,7 @@ def echo(home: Path) -> None:
     median, high = statistics.median(times) * 1000, statistics.quantiles(times, n=20)[-1] * 1000
     print(
         f"key echo at {rate} tokens/s after 200 turns: median {median:.0f} ms, 95th percentile {high:.0f} ms,"
-        f" worst {max(times) * 1000:.0f} ms, of {len(times)} keys"
+        f" worst {max(times) * 1000:.0f} ms, of {len(times)} keys; the app used {busy:.0f}% of a core"
     )
 
 

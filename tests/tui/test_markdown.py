@@ -1,4 +1,4 @@
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,10 +30,9 @@ Done"""
 
 def drawn(*pieces, width=40):
     document = Document(width)
-    for piece in pieces:
-        document.extend(piece, finished=False)
-    document.extend("", finished=True)
-    return document.lines
+    for text in accumulate(pieces):
+        document = document.grown(text, finished=False)
+    return document.grown("".join(pieces), finished=True).lines
 
 
 def plain(source, width=40):

@@ -29,10 +29,6 @@ def key(name: str, meaning: str) -> Content:
     return line(name, "bold $text-accent") + line(f" {meaning}", MUTED)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def failure(error: VlmchatError) -> Content:
     return paragraph(error.cause, "$text-error") + paragraph(f"\n{_for_the_app(error.hint)}" if error.hint else "")
 

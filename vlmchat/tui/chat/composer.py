@@ -18,6 +18,7 @@ from vlmchat.events import PictureCost
 from vlmchat.pictures import limits
 from vlmchat.request import Picture, Region, Turn
 from vlmchat.tui import text
+from vlmchat.tui.backdrop import Backdrop
 from vlmchat.tui.chat import sources
 from vlmchat.tui.chat.completion import Arguments
 from vlmchat.tui.chat.prompt import Prompt
@@ -26,7 +27,7 @@ from vlmchat.tui.chat.tray import Attachment, Tray
 from vlmchat.tui.commands import BY_NAME, numbered
 
 
-class Composer(VerticalGroup):
+class Composer(VerticalGroup, Backdrop):
     """Attaching and sending happen strictly in the order asked for, so no question overtakes its picture."""
 
     @dataclass

@@ -17,6 +17,7 @@ from vlmchat.errors import InputError, VlmchatError
 from vlmchat.events import Box, Done, Event, Notice, Progress, Ready, Text
 from vlmchat.request import Choice, Picture, Request, Turn
 from vlmchat.tui import text
+from vlmchat.tui.backdrop import Backdrop
 from vlmchat.tui.chat.transcript import Transcript
 from vlmchat.tui.chat.turns import Answer, Question, Reasoning, afterword
 from vlmchat.tui.chat.welcome import Welcome
@@ -38,7 +39,7 @@ class Exchange:
     hidden: list[Widget] = field(default_factory=list)
 
 
-class Conversation(Vertical):
+class Conversation(Vertical, Backdrop):
     @dataclass
     class Changed(Message):
         """An answer has begun or ended, or another chat is open."""

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, ClassVar
 from textual import events, on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical
 from textual.screen import Screen
 
 from vlmchat.chat.failures import explained
@@ -18,6 +17,7 @@ from vlmchat.errors import InputError
 from vlmchat.events import PictureCost
 from vlmchat.request import Picture, Region, Turn
 from vlmchat.tui import text
+from vlmchat.tui.backdrop import Backdrop
 from vlmchat.tui.bar import Keys
 from vlmchat.tui.chat.composer import Composer
 from vlmchat.tui.chat.conversation import Conversation
@@ -37,6 +37,7 @@ SECOND_PRESS_S = 3
 
 class ChatScreen(Screen[None]):
     AUTO_FOCUS = "Prompt"
+    BLANK = True
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
             Binding(each.key, f"obey('{each.name}')", each.footer, bool(each.footer), tooltip=each.help, id=each.name)
@@ -67,7 +68,7 @@ class ChatScreen(Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield TitleBar()
-        with Vertical():
+        with Backdrop(id="stage"):
             yield self.sidebar
             yield self.conversation
             yield Activity()
@@ -94,6 +95,7 @@ class ChatScreen(Screen[None]):
         if self._resume:
             await self.sidebar.open_latest()
         self.composer.prompt.earlier[:0] = await self.session.recent_questions()
+        await asyncio.to_thread(import_module, "vlmchat.tui.markdown.document")
 
     def obstacle(self, command: str) -> str:
         return obstacle(command, self.conversation, self.composer.tray.pictures)

@@ -10,7 +10,8 @@ from textual.widget import Widget
 from textual.widgets import Static
 
 from vlmchat.errors import VlmchatError
-from vlmchat.tui import text
+from vlmchat.plain import counted
+from vlmchat.tui.backdrop import Backdrop
 from vlmchat.tui.chat.turns import Answer, Note, Question, afterword
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 PAGE_TURNS = 12
 
 
-class Transcript(VerticalScroll, can_focus=False):
+class Transcript(VerticalScroll, Backdrop, can_focus=False):
     def __init__(self) -> None:
         self._earlier_link = Static(id="earlier")
         super().__init__(self._earlier_link)
@@ -84,7 +85,7 @@ class Transcript(VerticalScroll, can_focus=False):
 
     def _set_earlier(self, saved: Sequence["SavedTurn"]) -> None:
         self._earlier = [*saved]
-        self._earlier_link.update(f"↑ {text.count(len(saved), 'earlier turn')}")
+        self._earlier_link.update(f"↑ {counted(len(saved), 'earlier turn')}")
         self._earlier_link.set_class(bool(saved), "some")
 
 

@@ -11,6 +11,7 @@ from textual.message import Message
 from textual.widgets import Static
 
 from vlmchat.events import PictureCost
+from vlmchat.plain import counted
 from vlmchat.request import Picture
 from vlmchat.tui import text
 from vlmchat.tui.pictures.preview import Preview
@@ -42,7 +43,7 @@ class Attachment(HorizontalGroup, can_focus=True):
 
     def show_cost(self, cost: PictureCost | None) -> None:
         size = f"{self.picture.width}x{self.picture.height}"
-        facts = f"\n{size}\n{text.count(cost.tokens, 'token') if cost else ''}"
+        facts = f"\n{size}\n{counted(cost.tokens, 'token') if cost else ''}"
         self._facts.update(text.line(self.picture.name or "Picture") + text.paragraph(facts, text.MUTED))
 
     def on_click(self, event: events.Click) -> None:

@@ -10,8 +10,10 @@ from textual.widgets import Static
 
 from vlmchat.errors import VlmchatError
 from vlmchat.events import Box, Text
+from vlmchat.plain import counted
 from vlmchat.request import Picture, Turn
 from vlmchat.tui import text
+from vlmchat.tui.backdrop import Backdrop
 from vlmchat.tui.markdown.view import MarkdownView
 from vlmchat.tui.pictures.preview import Preview
 
@@ -61,7 +63,7 @@ class Question(VerticalGroup):
             yield Gallery(self.turn.pictures)
         if words := self.turn.text:
             hidden = len(words) - LONGEST_SHOWN
-            rest = f" … and {text.count(hidden, 'more character')}" if hidden > 0 else ""
+            rest = f" … and {counted(hidden, 'more character')}" if hidden > 0 else ""
             yield Static(text.paragraph(words[:LONGEST_SHOWN]) + text.line(rest, text.MUTED))
 
 
@@ -76,7 +78,7 @@ class Reasoning(VerticalGroup):
         self.toggle_class("open")
 
 
-class Answer(VerticalGroup):
+class Answer(VerticalGroup, Backdrop):
     """Give it a stored answer's text, or `add` pieces to it; then `finish` it."""
 
     def __init__(self, words: str = "", reasoning: str = "", after: Sequence[Widget] = ()) -> None:

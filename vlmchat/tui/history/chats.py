@@ -15,6 +15,7 @@ from textual.widgets import Input, OptionList, Static
 
 from vlmchat.chat.failures import explained
 from vlmchat.chat.history import Summary
+from vlmchat.plain import counted
 from vlmchat.tui import styles, text
 from vlmchat.tui.dialogs.questions import AskLine, confirmed
 from vlmchat.tui.history.sidebar import Sidebar
@@ -120,7 +121,7 @@ class ChatList(Vertical):
 
 def _row(summary: Summary, is_open: bool) -> Content:
     when = strftime("%d %b %H:%M", localtime(summary.updated))
-    facts = when + f" · {text.count(summary.pictures, 'picture')}" * bool(summary.pictures)
+    facts = when + f" · {counted(summary.pictures, 'picture')}" * bool(summary.pictures)
     lines = [text.line(summary.title, "$text-accent" if is_open else ""), text.line(facts, text.MUTED)]
     if summary.snippet:
         lines.append(text.line(" ".join(summary.snippet.split()), f"italic {text.MUTED}"))

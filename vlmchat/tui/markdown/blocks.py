@@ -6,7 +6,6 @@ definitions are ordinary text, a list shows the numbers that were written, and a
 
 import re
 from dataclasses import dataclass
-from functools import cache
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
@@ -30,14 +29,13 @@ class Block:
         return self.node.type == "list_item"
 
 
-@cache
-def _parser() -> MarkdownIt:
-    return MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("reference")
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("reference")
+_PARSER.parse("Its rules are compiled at first use, which two threads must not share.")
 
 
 def parse(source: str) -> list[Block]:
     nodes: list[Node] = []
-    for node in Node(_parser().parse(source)).children:
+    for node in Node(_PARSER.parse(source)).children:
         if node.type == "table":
             _keep_extra_cells(node, source.split("\n"))
         nodes += node.children if node.type.endswith("_list") else [node]
@@ -54,7 +52,7 @@ def _keep_extra_cells(table: Node, source_lines: list[str]) -> None:
 
 
 def code_blocks(source: str) -> list[str]:
-    return [token.content.removesuffix("\n") for token in _parser().parse(source) if token.type in CODE]
+    return [token.content.removesuffix("\n") for token in _PARSER.parse(source) if token.type in CODE]
 
 
 def lines(node: Node, width: int, *, finished: bool = True) -> list[Content]:

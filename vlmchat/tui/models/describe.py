@@ -3,7 +3,7 @@
 from textual.content import Content
 
 from vlmchat.models.fit import Room
-from vlmchat.plain import human_size
+from vlmchat.plain import counted, human_size
 from vlmchat.tui import text
 from vlmchat.tui.models.jobs import Job
 from vlmchat.tui.models.survey import Row
@@ -94,8 +94,6 @@ def details(row: Row, job: Job | None, *, recommended: bool) -> Content:
 
 
 def machine(room: Room, used_bytes: int) -> Content:
-    card = (
-        f"{room.gpus[0].name}, {human_size(room.gpus[0].total_bytes)}" if room.gpus else text.count(room.cores, "core")
-    )
+    card = f"{room.gpus[0].name}, {human_size(room.gpus[0].total_bytes)}" if room.gpus else counted(room.cores, "core")
     disk = f"disk: {human_size(used_bytes)} used, {human_size(room.disk_bytes)} free"
     return text.line(f"{card} · {human_size(room.ram_bytes)} RAM · {disk}", text.MUTED)

@@ -10,6 +10,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from vlmchat.events import Box, PictureCost
+from vlmchat.plain import counted
 from vlmchat.request import Picture, Region
 from vlmchat.tui import styles, text
 from vlmchat.tui.closing import ClosesOnce
@@ -79,7 +80,7 @@ class Viewer(ModalScreen[Chosen], ClosesOnce[Chosen]):
         facts = f"{picture.width}x{picture.height}"
         if cost:
             facts += f", which the model gets as {cost.width}x{cost.height}: "
-            facts += f"{text.count(cost.tiles, 'tile')}, {text.count(cost.tokens, 'token')}"
+            facts += f"{counted(cost.tiles, 'tile')}, {counted(cost.tokens, 'token')}"
         self._about.update(title + "\n" + text.line(facts, text.MUTED))
         if chosen:
             keys = [("enter", "ask about it"), ("arrows", "move"), ("shift+arrows + -", "resize")]
