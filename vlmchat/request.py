@@ -86,11 +86,11 @@ class Choice:
     tensor_parallel: int = 1
     url: str = ""
     """The server of the `remote` back end."""
-    beams: bool = False
-    """A beam search is wanted, which `auto` has to know."""
+    beam_search: bool = False
+    """Whether one is wanted, which `auto` has to know."""
 
     def suited_to(self, sampling: Sampling) -> "Choice":
-        return replace(self, beams=sampling.beams > 1)
+        return replace(self, beam_search=sampling.beams > 1)
 
 
 @dataclass(frozen=True)

@@ -140,7 +140,7 @@ class _Rows:
             request = self._job.request
             request = replace(request, turns=(replace(request.turns[0], pictures=loaded.pictures),))
             # That a page's row leaves out the other pages needs no saying.
-            notices = [text for text in loaded.notices if not (item.page and "pages; only page" in text)]
+            notices = [text for text in loaded.notices if not (item.page and text in loaded.selection_notices)]
             row |= await self._answer_despite_crash(request, notices)
         except VlmchatError as error:
             if self._fatal or self._crashes >= _MOST_CRASHES:
