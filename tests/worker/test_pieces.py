@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tests.tiny import tiny_folder
 from vlmchat.families import open_family
+from vlmchat.families.text import Marks
 from vlmchat.worker.pieces import Detokenizer, Splitter
 
 PROSE = st.lists(
@@ -47,7 +48,7 @@ def test_a_character_is_given_as_soon_as_it_is_whole():
 
 
 def split(text, size, stops=(), reasoning=False):
-    splitter, pieces = Splitter(stops, reasoning), []
+    splitter, pieces = Splitter(stops, reasoning, Marks()), []
     for start in range(0, len(text), size):
         if not splitter.stopped:
             pieces += splitter.add(text[start : start + size])

@@ -1,9 +1,12 @@
-"""A request's words as every model gets them, local or remote."""
+"""What holds for a request on its way to any model, local or remote."""
 
 import json
 from dataclasses import replace
 
 from vlmchat.request import Request
+
+LEGIBLE_SCALE = 0.75
+"""Print that is reduced below this may lose its smallest letters."""
 
 
 def as_shown(request: Request) -> Request:

@@ -26,6 +26,13 @@ class Layout:
     rows: int = 1
     published: bool = False
     """Resized by exactly the steps of the model's own processor, as `--detail high` promises."""
+    shrink: float = 1.0
+    """For a model with no family file: the share of each side that its own processor then leaves of a document."""
+
+    @property
+    def seen(self) -> tuple[int, int]:
+        """The width and height that reach the encoder."""
+        return round(self.width * self.shrink), round(self.height * self.shrink)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -21,6 +22,18 @@ _BREAK = f"\ue000{secrets.token_hex(8)}\ue000"
 _PROBE = "A probe"
 Form = Callable[[str, str, int], dict[str, Any]]
 """Makes a template's message from a role, a text and a number of pictures."""
+
+
+@dataclass(frozen=True)
+class Marks:
+    """The tokens around a model's reasoning, and the word that follows the first."""
+
+    opening: str = "<think>"
+    closing: str = "</think>"
+    label: str = ""
+
+
+_MARKS = Marks(), Marks("<|channel>", "<channel|>", "thought")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -66,7 +79,19 @@ class ChatText:
     @cached_property
     def _control_start(self) -> re.Pattern[str]:
         controls = "|".join(re.escape(token.content) for token in _controls(self.tokenizer))
-        return re.compile(f"(?=(?:{controls or '(?!)'})).", re.DOTALL)
+        # Some tokenizers have thousands, so they are tried only where one can begin.
+        firsts = re.escape("".join({token.content[0] for token in _controls(self.tokenizer)}))
+        return re.compile(f"(?=[{firsts}])(?={controls})." if controls else "(?!)", re.DOTALL)
+
+    @cached_property
+    def reasoning_marks(self) -> Marks:
+        return next((marks for marks in _MARKS if self.tokenizer.token_to_id(marks.closing) is not None), _MARKS[0])
+
+    @cached_property
+    def _unspoken(self) -> frozenset[int]:
+        marks = self.reasoning_marks.opening, self.reasoning_marks.closing
+        added = self.tokenizer.get_added_tokens_decoder().items()
+        return frozenset(index for index, token in added if token.special and token.content not in marks)
 
     def template_source(self) -> str | None:
         file = self._checkpoint.folder / "chat_template.jinja"
@@ -156,5 +181,8 @@ class ChatText:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self.tokenizer.decode(list(ids), skip_special_tokens=True)
+        """Without special tokens, but for the marks of reasoning."""
+        text: str = self.tokenizer.decode(
+            [each for each in ids if each not in self._unspoken], skip_special_tokens=False
+        )
         return text

@@ -4,15 +4,16 @@ import time
 from dataclasses import replace
 
 from vlmchat.backends.base import Job, Runner
+from vlmchat.backends.shown import LEGIBLE_SCALE
 from vlmchat.events import Done, Notice, PictureCost, Text
 from vlmchat.families.prompt import Slot
 from vlmchat.worker import context
 from vlmchat.worker.constraint import Constraints
-from vlmchat.worker.pieces import THINK, Detokenizer, Splitter
+from vlmchat.worker.pieces import Detokenizer, Splitter
 from vlmchat.worker.schedule import Task
 
-_LEGIBLE_SCALE = 0.75
-"""Print that is reduced below this may lose its smallest letters."""
+_ROUNDING = 0.95
+"""A processor that leaves more of each side has only rounded it, and would take a larger picture."""
 
 
 class Answer:
@@ -29,7 +30,8 @@ class Answer:
 
         sampling = family.settle(request.sampling)
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, runner.context_tokens - len(prompt)))
-        reasoning = family.text.decode(prompt.ids[-8:].tolist()).rstrip().endswith(THINK)
+        marks = family.text.reasoning_marks
+        reasoning = family.text.decode(prompt.ids[-8:].tolist()).rstrip().endswith(marks.opening + marks.label)
         self._constraint = None
         if request.schema is not None:
             sampling = replace(sampling, stop=())
@@ -37,7 +39,7 @@ class Answer:
         self.job = Job(prompt, sampling, self._constraint, task.send, task.stopped)
         self._cached_tokens = runner.cached_tokens(prompt)
         self._detokenizer = Detokenizer(family.text.decode)
-        self._splitter = Splitter(sampling.stop, reasoning)
+        self._splitter = Splitter(sampling.stop, reasoning, marks)
         self._pieces: list[Text] = []
         self._tokens = 0
         self._times: list[float] = []
@@ -87,17 +89,18 @@ def _small_print(slots: list[Slot], runner: Runner) -> list[Notice]:
         slot
         for slot in slots
         if slot.picture.document
-        and min(slot.layout.width / slot.picture.width, slot.layout.height / slot.picture.height) < _LEGIBLE_SCALE
+        and min(slot.layout.seen[0] / slot.picture.width, slot.layout.seen[1] / slot.picture.height) < LEGIBLE_SCALE
     ]
     if not reduced:
         return []
     picture, layout = reduced[0].picture, reduced[0].layout
     finest = runner.family.cost(picture, "high", runner.target.device)
-    sharper = finest and finest.tokens > layout.tokens
+    sharper = finest.tokens > layout.tokens if finest else layout.shrink > _ROUNDING
+    width, height = layout.seen
     others = f" (and {len(reduced) - 1} more likewise)" if len(reduced) > 1 else ""
     return [
         Notice(
-            f"Small print may be lost: the model sees {picture.name or 'the picture'} at {layout.width}x{layout.height}"
+            f"Small print may be lost: the model sees {picture.name or 'the picture'} at {width}x{height}"
             f" instead of {picture.width}x{picture.height}{others}."
             f" {'Use --detail high, or crop' if sharper else 'Crop'} it to the part that matters."
         )

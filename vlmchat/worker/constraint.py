@@ -10,7 +10,6 @@ from vlmchat.errors import VlmchatError
 from vlmchat.families.base import Family
 from vlmchat.families.spec import Floats
 from vlmchat.request import Sampling
-from vlmchat.worker.pieces import END_THINK, THINK
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -26,9 +25,10 @@ class Constraint:
         self._known = family.text.tokenizer.get_vocab_size()
         """Models have more logits than tokens."""
         self._end = min(family.end_tokens)
-        self._end_think = family.text.tokenizer.token_to_id(END_THINK)
+        marks = family.text.reasoning_marks
+        self._end_think = family.text.tokenizer.token_to_id(marks.closing)
         self._reasoning = reasoning and self._end_think is not None
-        self._think = family.text.tokenizer.token_to_id(THINK) if think and not reasoning else None
+        self._think = family.text.tokenizer.token_to_id(marks.opening) if think and not reasoning else None
 
     def __call__(self, logits: Floats) -> int:
         think, self._think = self._think, None

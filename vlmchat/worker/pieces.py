@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from vlmchat.events import Text
-
-THINK, END_THINK = "<think>", "</think>"
+from vlmchat.families.text import Marks
 
 
 class Detokenizer:
@@ -54,11 +53,12 @@ class Until:
 class Splitter:
     """Tells reasoning from the answer, drops the blanks before each, and ends the answer at a stop string."""
 
-    def __init__(self, stops: Sequence[str], reasoning: bool) -> None:
+    def __init__(self, stops: Sequence[str], reasoning: bool, marks: Marks) -> None:
         """`reasoning` says that the prompt has already opened it."""
+        self._think, self._end_think = marks.opening + marks.label, marks.closing
         self._opening: str | None = None if reasoning else ""
         """The text so far, while it could still turn out to open the reasoning."""
-        self._reasoning = Until([END_THINK]) if reasoning else None
+        self._reasoning = Until([self._end_think]) if reasoning else None
         self._answer = Until(stops)
         self._begun = False
 
@@ -69,12 +69,12 @@ class Splitter:
     def add(self, text: str, *, last: bool = False) -> list[Text]:
         if self._opening is not None:
             text = (self._opening + text).lstrip()
-            if THINK.startswith(text) and text != THINK and not last:
+            if self._think.startswith(text) and text != self._think and not last:
                 self._opening = text
                 return []
             self._opening = None
-            if text.startswith(THINK):
-                text, self._reasoning = text.removeprefix(THINK), Until([END_THINK])
+            if text.startswith(self._think):
+                text, self._reasoning = text.removeprefix(self._think), Until([self._end_think])
         pieces = []
         if reasoning := self._reasoning:
             pieces.append(Text(self._through(reasoning, text, last), reasoning=True))

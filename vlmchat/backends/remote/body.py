@@ -5,6 +5,7 @@ import re
 import threading
 from typing import Any
 
+from vlmchat.backends.shown import LEGIBLE_SCALE
 from vlmchat.errors import InputError
 from vlmchat.events import Notice
 from vlmchat.request import Detail, Picture, Request, Turn
@@ -91,7 +92,7 @@ def cautions(request: Request, *, keeps_text: bool) -> list[Notice]:
             "Use --detail high, or crop it to the part that matters."
         )
         for picture in turn.pictures
-        if request.detail == "auto" and picture.document and (scale := _scale(picture, "auto")) < 0.75
+        if request.detail == "auto" and picture.document and (scale := _scale(picture, "auto")) < LEGIBLE_SCALE
     ]
     if not keeps_text and (token := _SPECIAL.search(f"{request.system} {turn.text}")):
         notices.append(Notice(f"The server may take {token[0]} for one of its model's special tokens, not for text."))

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from math import sqrt
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from vlmchat.backends.base import Job
 from vlmchat.backends.transformers.continuation import Inputs
@@ -19,6 +21,7 @@ from vlmchat.families.text import shield
 from vlmchat.request import Picture, Request, Target, Turn
 
 _PIXELS = ("pixel_values", "pixel_values_images", "image_patches")
+_ANY_PICTURE = Picture.of(1, 1, bytes(3))
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,7 @@ class NativeRunner(SplicedRunner):
         self._picture_token = getattr(self._model.config, "image_token_id", None)
         if self._picture_token is None:
             self._picture_token = getattr(self._processor, "image_token_id", -1)
+        self._shrink = lru_cache(16)(self._measure_shrink)
 
     def _process(self, request: Request, images: Sequence[Image.Image]) -> Inputs:
         text = self.family.render(request)
@@ -59,9 +63,20 @@ class NativeRunner(SplicedRunner):
                 f"The model's processor refuses this message: {error}", "Try another picture, or fewer."
             ) from error
 
-    def _count(self, picture: Picture, image: Image.Image) -> int:
-        inputs = self._process(Request((Turn("user", "?", (picture,)),)), [image])
-        return int((inputs["input_ids"] == self._picture_token).sum())
+    def _alone(self, image: Image.Image) -> Inputs:
+        return self._process(Request((Turn("user", "?", (_ANY_PICTURE,)),)), [image])
+
+    def _count(self, image: Image.Image) -> int:
+        return int((self._alone(image)["input_ids"] == self._picture_token).sum())
+
+    def _measure_shrink(self, size: tuple[int, int]) -> float:
+        """From the number of values that differ between a picture and its negative, which leaves padding out."""
+        probe = Image.new("RGB", size)
+        probe.paste("white", (0, 0, size[0] // 2, size[1]))
+        first, second = self._alone(probe), self._alone(ImageOps.invert(probe))
+        values = sum(int((first[name] != second[name]).sum()) for name in first)
+        frames = getattr(getattr(self._processor, "image_processor", None), "temporal_patch_size", None) or 1
+        return min(sqrt(values / (3 * frames * size[0] * size[1])), 1.0)
 
     def prompt(self, request: Request) -> Prompt:
         pictures = [picture for turn in request.turns for picture in turn.pictures]
@@ -70,10 +85,11 @@ class NativeRunner(SplicedRunner):
         inputs = self._process(request, images)
         ids = inputs["input_ids"][0].numpy()
         places = np.flatnonzero(ids == self._picture_token)
-        shares = np.split(places, np.cumsum(list(map(self._count, pictures[:-1], images)), dtype=int))
+        shares = np.split(places, np.cumsum(list(map(self._count, images[:-1])), dtype=int))
+        shrinks = [self._shrink(i.size) if each.document else 1.0 for each, i in zip(pictures, images, strict=True)]
         slots = tuple(
-            Slot(picture, replace(layout, tokens=len(share)), share)
-            for picture, layout, share in zip(pictures, layouts, shares, strict=False)
+            Slot(picture, replace(layout, tokens=len(share), shrink=shrink), share)
+            for picture, layout, share, shrink in zip(pictures, layouts, shares, shrinks, strict=False)
         )
         if not all(slot.layout.tokens for slot in slots):
             raise self.family.lost_pictures()
