@@ -32,7 +32,7 @@ def contenders(home: Path, folder: Path) -> dict[str, list[object]]:
 
     gguf_files.write_decoder(family, home / "decoder.gguf")
     for kind in ("f16", "q8_0"):
-        gguf_files.write_vision(family, home / f"{kind}.gguf", q8=kind == "q8_0")
+        gguf_files.write_vision(family, home / f"{kind}.gguf", kind)
     for kind, attention in LLAMA_SETTINGS:
         files = home / "decoder.gguf", home / f"{kind}.gguf"
         commands[f"llama.cpp, {kind} vision, {attention} attention"] = peer("llama.cpp", *files, attention)

@@ -16,14 +16,14 @@ _TEMPLATE = (
 )
 
 
-def _write(path: Path, architecture: str, settings: dict[str, object], tensors: dict[str, Floats], q8: bool) -> None:
+def _write(path: Path, architecture: str, settings: dict[str, object], tensors: dict[str, Floats], kind: str) -> None:
     writer = gguf.GGUFWriter(path, architecture)
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
     for name, tensor in tensors.items():
-        if tensor.ndim != 2 or "position" in name:
+        if kind == "f32" or tensor.ndim != 2 or "position" in name:
             writer.add_tensor(name, tensor)
-        elif q8:
+        elif kind == "q8_0":
             writer.add_tensor(name, gguf.quantize(tensor, Q8), raw_dtype=Q8)
         else:
             writer.add_tensor(name, tensor.astype(np.float16))
@@ -73,10 +73,11 @@ def write_decoder(family: TunedFamily, path: Path) -> None:
     interleaved = np.arange(spec.head_dim).reshape(2, -1).T.ravel()  # its rotary pairs are neighbours
     for name in [name for name in tensors if name.endswith(("attn_q.weight", "attn_k.weight"))]:
         tensors[name] = tensors[name].reshape(-1, spec.head_dim, spec.width)[:, interleaved].reshape(-1, spec.width)
-    _write(path, "llama", settings, tensors, q8=True)
+    _write(path, "llama", settings, tensors, "q8_0")
 
 
-def write_vision(family: TunedFamily, path: Path, q8: bool) -> None:
+def write_vision(family: TunedFamily, path: Path, kind: str) -> None:
+    """`kind` is `q8_0`, `f16` or `f32`."""
     spec, config, preprocessor = family.vision, family.checkpoint.config, family.checkpoint.preprocessor
     tower = config["vision_config"]
     settings = {
@@ -97,4 +98,4 @@ def write_vision(family: TunedFamily, path: Path, q8: bool) -> None:
         "vision_image_std": preprocessor["image_std"],
     }
     tensors = _renamed(family, gguf.MODEL_ARCH.MMPROJ, len(spec.blocks), "model.vision_model", "model.connector")
-    _write(path, "clip", settings, tensors, q8)
+    _write(path, "clip", settings, tensors, kind)

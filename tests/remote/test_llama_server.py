@@ -1,12 +1,11 @@
 """Against a real llama-server. docs/server.md says how to run it."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -14,24 +13,35 @@ import pytest
 from tests.drawing import as_picture, sign
 from tests.remote.standin import ask
 from tests.scripted.fixtures import vlmchat, wait_until
+from vlmchat.backends.shown import as_shown
+from vlmchat.chat.schema import UnfitAnswerError, check_answer
 from vlmchat.errors import InputError
+from vlmchat.families import open_family
 from vlmchat.request import Choice, Request, Sampling, Turn
 
-GGUF = Path(os.environ.get("STARTER_GGUF", "missing"))
 QUESTION = "What word is written here?"
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        not (shutil.which("llama-server") and GGUF.is_dir()), reason="needs llama-server and STARTER_GGUF"
-    ),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")]
 
 
 @pytest.fixture(scope="module")
-def url():
+def gguf(starter_folder, tmp_path_factory):
+    """The starter model, with one tile and a float32 encoder. A build without AVX takes minutes over any other."""
+    pytest.importorskip("gguf")
+    from benchmarks.cpu import gguf_files
+
+    folder, family = tmp_path_factory.mktemp("gguf"), open_family(starter_folder)
+    family.checkpoint.preprocessor["size"]["longest_edge"] = 512
+    gguf_files.write_decoder(family, folder / "decoder.gguf")
+    gguf_files.write_vision(family, folder / "vision.gguf", "f32")
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def url(gguf):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    files = ["--model", GGUF / "decoder.gguf", "--mmproj", GGUF / "vision.gguf"]
+    files = ["--model", gguf / "decoder.gguf", "--mmproj", gguf / "vision.gguf"]
     flags = f"--port {port} -c 2048 -np 2 --flash-attn off --no-warmup --no-jinja --chat-template smolvlm".split()
     with subprocess.Popen(["llama-server", *files, *flags]) as server:
 
@@ -59,14 +69,21 @@ async def test_it_reads_a_sign_and_reports_its_limits(url):
         await ask(choice, Request((Turn("user", "word " * 3000),)))
 
 
-def test_it_takes_two_jobs_at_once_and_enforces_a_schema(url, tmp_path):
+async def test_a_batch_gets_each_pictures_own_word_and_the_schema_is_enforced(url, tmp_path):
     words = ["EXIT", "OPEN"]
     for word in words:
         sign(word).save(tmp_path / f"{word}.png")
-    schema = {"type": "object", "properties": {"word": {"enum": ["TAXI", *words]}}, "required": ["word"]}
+    fields = {"text": {"type": "string", "pattern": "^[A-Z]{4}$"}}
+    schema = {"type": "object", "properties": fields, "required": ["text"]}
     flags = "--schema", json.dumps(schema), "--temperature", 0, "--url", url, "--jobs", 2
     result = vlmchat("batch", tmp_path, "-q", QUESTION, "--out", tmp_path / "out.jsonl", *flags)
     assert result.returncode == 0, result.stderr
-    # Only a grammar holds this model to the list. Which word it then picks says little about the picture.
-    answers = [json.loads(line)["data"]["word"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert len(answers) == 2 and set(answers) <= {"TAXI", *words}
+    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [row["data"]["text"] for row in rows] == words
+
+    # Merely shown the schema, the model must miss it, or the above would pass without a grammar.
+    turn = Turn("user", QUESTION, (as_picture(sign("OPEN")),))
+    shown = as_shown(Request((turn,), sampling=Sampling(24, 0), schema=schema))
+    free = await ask(Choice("", "remote", url=url), replace(shown, schema=None))
+    with pytest.raises(UnfitAnswerError):
+        check_answer(schema, free.text, replace(free.done, finish_reason="stop"))
