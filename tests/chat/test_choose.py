@@ -35,6 +35,8 @@ def settle(monkeypatch):
         (0, "transformers", {}, "transformers cpu"),
         (1, "cuda onnx transformers", {"device": "cpu"}, "onnx cpu"),
         (1, "cuda onnx transformers", {"backend": "onnx"}, "onnx cpu"),
+        (0, "onnx transformers", {"beam_search": True}, "transformers cpu"),
+        (0, "onnx", {"beam_search": True}, "onnx cpu"),
         (2, "cuda onnx", {"device": "cuda:1"}, "cuda cuda:1"),
     ],
 )

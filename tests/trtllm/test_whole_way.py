@@ -8,12 +8,15 @@ import pytest
 
 from tests.drawing import sign
 from tests.scripted.fixtures import stop_workers, vlmchat
-from tests.tiny import tiny_folder
+from tests.tiny import tiny_folder, write_tiny
+from tests.tiny.weights import edit_json
 from tests.trtllm import machine
 from tests.trtllm.chats import CAT, about
 from tests.tui.driving import running
 from vlmchat import settings
+from vlmchat.backends import choose
 from vlmchat.chat.service import ChatService
+from vlmchat.errors import UntrustedCodeError
 from vlmchat.events import Notice, Text
 from vlmchat.families import open_family
 from vlmchat.request import Choice, Sampling
@@ -76,6 +79,19 @@ async def test_in_the_app_pull_build_stream_cancel_and_follow_up(bench, hub, tmp
         await user.sees("a€ a€")
         assert bench.events("generate")[-1]["rows"] == 16
         assert not bench.events("load", "encode"), "the model and the picture's features are still there"
+
+
+async def test_consent_is_asked_before_the_weights_are_fetched(bench, hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLMCHAT_BACKENDS", "trtllm,onnx")
+    folder = write_tiny("llava", tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Tokenizer", None]})
+    hub.publish("acme/tiny", folder)
+    async with ChatService() as service:
+        with pytest.raises(UntrustedCodeError, match="--trust-remote-code"):
+            await collect(service.answer(Choice("acme/tiny", "trtllm"), about(CAT)))
+    assert "config.json" in hub.fetched() and not any(name.endswith(".safetensors") for name in hub.fetched())
+    for allowed in Choice("acme/tiny"), Choice("acme/tiny", "trtllm", trust_remote_code=True):
+        choose.require_consent(allowed, open_family(folder))
 
 
 async def test_cancelling_a_build_ends_its_compiler(bench):

@@ -85,6 +85,10 @@ class Backend(ABC):
     def settle_weights(self, family: Family, device: str, weights: Weights) -> Weights:
         """The precision that `auto` stands for here. Raises `InputError` for one that it does not offer."""
 
+    def runs_own_code(self, family: Family) -> bool:
+        """Whether it would run Python that comes with the model, which `load` refuses without consent."""
+        return False
+
     def engine_key(self, family: Family, target: Target) -> dict[str, str] | None:
         """What invalidates an engine besides the target (recipe, runtime, processor); `None` if it builds none."""
         return None

@@ -11,7 +11,7 @@ from vlmchat import machine
 from vlmchat.backends import passed_over
 from vlmchat.backends.base import Backend
 from vlmchat.backends.passed_over import Runtime
-from vlmchat.errors import InputError
+from vlmchat.errors import InputError, UntrustedCodeError
 from vlmchat.families import open_family
 from vlmchat.families.base import Family
 from vlmchat.models.store import Model
@@ -88,6 +88,8 @@ def decide(choice: Choice, family: Family, failed: Mapping[Runtime, str] = {}) -
             f"The {choice.backend} back end cannot run here.",
             problem or f"It runs on {' or '.join(own)}: change --device or --backend.",
         )
+    if choice.beam_search:
+        candidates.sort(key=lambda runtime: not backend(runtime[0]).beams)
     reasons: dict[Runtime, str] = {}
     for name, device in candidates:
         each = backend(name)
@@ -108,6 +110,17 @@ def decide(choice: Choice, family: Family, failed: Mapping[Runtime, str] = {}) -
         raise InputError(f"The {choice.backend} back end cannot be used.", " ".join(dict.fromkeys(reasons.values())))
     listed = "".join(f"\n  {name} on {device}: {reason}" for (name, device), reason in reasons.items())
     raise InputError(f"No back end can run this model here.{listed}", "" if reasons else "Choose another --device.")
+
+
+def require_consent(choice: Choice, family: Family) -> None:
+    """Refuse, before the weights are fetched, a model that no back end here runs without the model's own code."""
+    backends = [(backend(name), device) for name, device in _candidates(choice.backend, choice.device)]
+    able = [each for each, device in backends if not (each.unavailable(device) or each.unsupported(family))]
+    if able and not choice.trust_remote_code and all(each.runs_own_code(family) for each in able):
+        raise UntrustedCodeError(
+            f"{choice.model} comes with Python code of its own, which the {able[0].name} back end would run.",
+            "Add --trust-remote-code if you trust its publisher. With `vlmchat pull` that only fetches the code.",
+        )
 
 
 def _remarks(reasons: dict[Runtime, str], failed: Mapping[Runtime, str], device: str) -> tuple[str, ...]:

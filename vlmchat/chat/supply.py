@@ -35,17 +35,27 @@ class Supply:
         self._failed: defaultdict[str, dict[passed_over.Runtime, str]] = defaultdict(dict)
         """For each model's revision, why a back end on a device was given up."""
 
-    async def model(self, choice: Choice, *, verify: bool = False) -> AsyncGenerator["Progress | Notice | Model", None]:
-        """The model comes last."""
+    async def model(
+        self, choice: Choice, *, verify: bool = False, to_run: bool = False
+    ) -> AsyncGenerator["Progress | Notice | Model", None]:
+        """The model comes last. One that is `to_run` is not downloaded if it then lacks the user's consent."""
 
         def pull(report: Report) -> "Model":
             from vlmchat.models import download
+
+            def check(folder: Path) -> None:
+                from vlmchat.backends import choose
+                from vlmchat.families import open_family
+
+                check_fit(choice, folder, report)
+                if to_run:
+                    choose.require_consent(choice, open_family(folder))
 
             return download.pull(
                 choice.model,
                 report,
                 offline=choice.offline,
-                check=lambda folder: check_fit(choice, folder, report),
+                check=check,
                 trust_remote_code=choice.trust_remote_code,
                 verify=verify,
             )
@@ -56,7 +66,7 @@ class Supply:
 
     async def target(self, choice: Choice, *, verify: bool) -> AsyncGenerator[Progress | Notice | Target, None]:
         """The target comes last."""
-        async with aclosing(self.model(choice, verify=verify)) as items:
+        async with aclosing(self.model(choice, verify=verify, to_run=True)) as items:
             async for item in items:
                 if isinstance(item, Progress | Notice):
                     yield item

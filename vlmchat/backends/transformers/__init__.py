@@ -62,6 +62,9 @@ class TransformersBackend(Backend):
             )
         return "full"
 
+    def runs_own_code(self, family: Family) -> bool:
+        return not is_native(family)
+
     def engine_key(self, family: Family, target: Target) -> dict[str, str] | None:
         """On a CPU, an encoder that stands apart from the language model runs in ONNX Runtime."""
         if family.wiring == "spliced" or target.device != "cpu":

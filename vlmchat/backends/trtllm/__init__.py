@@ -21,8 +21,7 @@ def _permitted_recipe(family: Family, target: Target) -> recipes.Recipe:
     if isinstance(recipe, Engines):
         if target.tensor_parallel > 1:
             raise InputError(f"The engines of {target.model} run on one GPU.", "Leave --tp out.")
-        # The converters and the runner always let transformers run what `auto_map` names.
-        if not target.trust_remote_code and any("auto_map" in family.checkpoint.json(name) for name in _NAMING_CODE):
+        if not target.trust_remote_code and BACKEND.runs_own_code(family):
             raise UntrustedCodeError(
                 f"{target.model} comes with Python code of its own, which TensorRT-LLM would run with your rights.",
                 "Add --trust-remote-code if you trust its publisher, or choose another --backend.",
@@ -64,6 +63,11 @@ class TrtllmBackend(Backend):
 
     def settle_weights(self, family: Family, device: str, weights: Weights) -> Weights:
         return recipes.settle_weights(family, weights)
+
+    def runs_own_code(self, family: Family) -> bool:
+        """The converters and the runner always let transformers run what `auto_map` names."""
+        named = any("auto_map" in family.checkpoint.json(name) for name in _NAMING_CODE)
+        return named and isinstance(recipe_of(family), Engines)
 
     def engine_key(self, family: Family, target: Target) -> dict[str, str] | None:
         recipe, gpu = _permitted_recipe(family, target), environment.cards(target)[0]
