@@ -25,9 +25,7 @@ def table():
     names = {}
     for name in dict.fromkeys(name for name, _ in CELLS):
         family = open_family(tiny_folder(name))
-        names.setdefault(family.title if hasattr(family, "model_types") else f"`{name}`, no family file", []).append(
-            name
-        )
+        names.setdefault(family.title if family.model_types else f"`{name}`, no family file", []).append(name)
     rows = [("Family", *BACKENDS), ("---",) * (len(BACKENDS) + 1)]
     for title, group in names.items():
         rows.append((title, *(_cell(backend, open_family(tiny_folder(group[0])), group) for backend in BACKENDS)))

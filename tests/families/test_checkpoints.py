@@ -24,7 +24,7 @@ def logits(folder, backend, under):
     return np.array(trace(load(folder, backend, under), chat(QUESTION)).logits)
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "llava", "qwen2_5_vl", "qwen3_vl", "internvl"])
+@pytest.mark.parametrize("name", ["smolvlm", "llava", "qwen2_5_vl", "qwen3_vl", "internvl", "gemma3"])
 def test_the_newest_names_and_spellings(name, tmp_path):
     """As a fine-tune saves them: other prefixes, nested configs, `rope_parameters` and a .jinja template."""
     published = tiny_folder(name)

@@ -2,8 +2,11 @@
 
 import json
 import socket
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from tests.contract.conversations import CONVERSATIONS, QUESTION, WIDE, blotches, chat
@@ -11,7 +14,7 @@ from tests.contract.runners import load, target_of
 from tests.tiny import NATIVE, tiny_folder, write_tiny
 from tests.tiny.weights import edit_json, write_json
 from vlmchat.backends.check import trace
-from vlmchat.backends.transformers import BACKEND
+from vlmchat.backends.transformers import BACKEND, loading
 from vlmchat.errors import DamagedEngineError, DamagedModelError, InputError, UntrustedCodeError, VlmchatError
 from vlmchat.families import open_family
 from vlmchat.request import Turn
@@ -53,7 +56,7 @@ def test_a_checkpoints_code_runs_only_with_consent(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
     folder = with_own_code(write_tiny("llava", tmp_path / "model"), tmp_path / "ran", model_type="own")
-    assert BACKEND.unsupported(open_family(folder)) is None
+    assert BACKEND.unsupported(open_family(folder)) is None and BACKEND.runs_own_code(open_family(folder))
     with pytest.raises(UntrustedCodeError, match="--trust-remote-code"):
         reference(folder)
     assert not (tmp_path / "ran").exists()
@@ -125,3 +128,17 @@ def test_a_long_strip(name):
     assert trace(
         reference(tiny_folder(name)), chat(Turn("user", "what", (blotches(0, (8000, 12)),)), detail="auto")
     ).tokens
+
+
+@pytest.mark.parametrize(("name", "side"), [("mistral3", 112), ("qwen3_5", 256), ("gemma4", 96), ("mllama", 56)])
+def test_it_is_known_how_much_a_processor_leaves_of_a_document(name, side):
+    page = replace(blotches(0, (640, 640)), document=True)
+    (slot,) = reference(tiny_folder(name)).prompt(chat(Turn("user", "what", (page,)), detail="auto")).slots
+    assert slot.layout.seen == pytest.approx((side, side), rel=0.02)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("llava", torch.float16), ("gemma3", torch.bfloat16)])
+def test_a_card_before_ampere_gets_float16_unless_the_model_overflows_it(name, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    config = SimpleNamespace(is_encoder_decoder=False, dtype=torch.bfloat16)
+    assert loading._dtype(open_family(tiny_folder(name)), torch.device("cuda"), config) == dtype

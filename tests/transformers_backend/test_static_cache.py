@@ -23,7 +23,7 @@ GRAPHED = ("smolvlm", "llava", "qwen3_vl", "qwen2_5_vl", "gemma3", "gemma4", "qw
 
 def runner_for(name, device, static):
     family = open_family(tiny_folder(name))
-    kind = SplicedRunner if hasattr(family, "model_types") else NativeRunner
+    kind = SplicedRunner if family.model_types else NativeRunner
     return kind(family, target_of(tiny_folder(name), "transformers", device), static)
 
 

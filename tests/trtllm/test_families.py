@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.drawing import as_picture
 from tests.tiny import tiny_folder, words, write_tiny
-from tests.tiny.weights import PLAIN_COLOURS, TEXT, write_json
+from tests.tiny.weights import write_json
 from tests.trtllm import machine
 from tests.trtllm.chats import CAT, DOG, about, answer, build, followed, job_for, load, target_of
 from vlmchat.backends.trtllm import BACKEND
@@ -151,34 +151,31 @@ def test_the_llm_api_gets_the_same_prompt_on_several_gpus_under_release_1_3(benc
     assert [event["event"] for event in bench.events("cancel", "shutdown")] == ["cancel", "shutdown"]
 
 
-@pytest.fixture
-def gemma(tmp_path):
-    """Without weights, which the stand-in does not read."""
-    marks = ["<start_of_image>", "<image_soft_token>", "<end_of_image>", "<start_of_turn>", "<end_of_turn>"]
-    ids, _ = words.llama_pieces(tmp_path, marks)
-    template = (
-        "{{ bos_token }}{% for turn in messages %}<start_of_turn>{{ turn.role }}\n{% for part in turn.content %}"
-        "{{ part.text if part.type == 'text' else '<start_of_image>' }}{% endfor %}<end_of_turn>{% endfor %}"
-        "<start_of_turn>model"
-    )
-    config = {"model_type": "gemma3", "image_token_index": ids["<image_soft_token>"], "mm_tokens_per_image": 4}
-    write_json(
-        tmp_path,
-        config=config | {"text_config": TEXT, "vision_config": {"image_size": 56}},
-        preprocessor_config=PLAIN_COLOURS,
-        chat_template={"chat_template": template},
-    )
-    return tmp_path
+def test_gemma_gets_flashinfer_one_opening_token_and_each_crop_as_a_picture(bench):
+    halves = Image.new("RGB", (600, 300), "black")
+    halves.paste("white", (300, 0, 600, 300))
+    chat = replace(about(CAT, as_picture(halves)), detail="high")
+    with load(tiny_folder("gemma3")) as runner:
+        assert len(answer(runner, chat)) == 8
+        (seen,) = bench.events("generate")
+        assert seen["ids"] == runner.prompt(chat).ids.tolist()
+    assert seen["means"][1:] == pytest.approx([127.5, 0, 255], abs=0.5)
 
 
-def test_gemma_gets_flashinfer_and_one_opening_token(bench, gemma):
-    with load(gemma) as runner:
-        assert len(answer(runner, about(CAT, DOG))) == 8
-        ids = bench.events("generate")[0]["ids"]
-        assert (ids.count(1), ids.count(runner.family.picture_token)) == (1, 8)
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_the_llm_api_runs_quantised_checkpoints_that_the_family_does_not(bench, name, tmp_path):
+    edit(write_tiny(name, tmp_path / "model") / "config.json", quantization_config={"quant_method": "fp8"})
+    with load(tmp_path / "model") as runner:
+        assert len(answer(runner, about(CAT))) == 8
 
 
-def test_a_release_that_lacks_the_model_or_reads_its_pictures_otherwise_gives_no_answer(bench, gemma):
+def test_a_quantised_checkpoint_gets_no_engines(tmp_path):
+    edit(write_tiny("llava", tmp_path) / "config.json", quantization_config={"quant_method": "fp8"})
+    assert "no TensorRT-LLM recipe" in BACKEND.unsupported(open_family(tmp_path))
+
+
+def test_a_release_that_lacks_the_model_or_reads_its_pictures_otherwise_gives_no_answer(bench):
+    gemma = tiny_folder("gemma3")
     with load(gemma) as runner:
         runner.family.checkpoint.config["mm_tokens_per_image"] = 9
         with pytest.raises(VlmchatError, match=r"the prompt became \d+ tokens instead of"):

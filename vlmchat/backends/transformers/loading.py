@@ -44,10 +44,12 @@ def _opening(family: Family, target: Target) -> Iterator[dict[str, bool]]:
         constants.HF_HUB_OFFLINE = was_offline
 
 
-def _dtype(device: torch.device, config: Any) -> torch.dtype:
+def _dtype(family: Family, device: torch.device, config: Any) -> torch.dtype:
     # Encoder-decoders are small, overflow in float16, and may take positions as floats, which bfloat16 would round.
     if device.type == "cpu" or config.is_encoder_decoder:
         return torch.float32
+    if family.overflows_float16:
+        return torch.bfloat16
     has_bfloat16 = device.type == "mps" or torch.cuda.get_device_capability(device)[0] >= 8
     return torch.bfloat16 if has_bfloat16 and config.dtype != torch.float16 else torch.float16
 
@@ -74,7 +76,7 @@ def load_model(family: Family, target: Target) -> Model:
         model, found = transformers.AutoModelForImageTextToText.from_pretrained(
             folder,
             config=config,
-            dtype=_dtype(device, config),
+            dtype=_dtype(family, device, config),
             device_map=device,
             weights_only=True,
             output_loading_info=True,

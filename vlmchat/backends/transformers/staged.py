@@ -1,6 +1,5 @@
 """Models whose encoder stands apart from the part that writes. On a CPU the encoder is an ONNX engine."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -53,15 +52,14 @@ def build(family: Family, target: Target, folder: Path, report: Report) -> None:
 
 class _Engine:
     def __init__(self, folder: Path) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the runtime is imported
-        import onnxruntime
+        from vlmchat.backends.ort import ort
 
-        self._new_run = onnxruntime.RunOptions
-        options = onnxruntime.SessionOptions()
+        self._new_run = ort.RunOptions
+        options = ort.SessionOptions()
         options.intra_op_num_threads = machine.cores()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # the decoder needs the cores next
         try:
-            self._session = onnxruntime.InferenceSession(folder / _FILE, options, providers=["CPUExecutionProvider"])
+            self._session = ort.InferenceSession(folder / _FILE, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # the runtime's errors share no other base
             raise DamagedEngineError(f"The engine in {folder} cannot be loaded: {error}", "Build it again.") from error
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from vlmchat.backends.trtllm.gemma3 import Gemma3
 from vlmchat.errors import InputError
 from vlmchat.families.base import Family
 from vlmchat.request import Weights
@@ -47,8 +46,6 @@ class LlmApi:
     """The PyTorch flow, which builds nothing."""
 
     options: Mapping[str, str] = field(default_factory=dict)
-    family: type[Family] | None = None
-    """Lays out the prompt of a model that has no family file."""
     context_tokens: int = 20480
     """Room for Qwen's largest picture, 16384 tokens. The runtime reserves memory for a prompt of this length."""
 
@@ -99,7 +96,7 @@ RECIPES: dict[tuple[str, str], Recipe] = {
     ),
     ("qwen3_vl", ""): LlmApi(),
     ("qwen2_5_vl", ""): LlmApi(),
-    ("gemma3", ""): LlmApi({"attn_backend": "FLASHINFER"}, Gemma3),
+    ("gemma3", ""): LlmApi({"attn_backend": "FLASHINFER"}),
 }
 """By the `model_type` of the model and of its language part; an empty one stands for any."""
 

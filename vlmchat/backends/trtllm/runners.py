@@ -15,8 +15,9 @@ from vlmchat.backends.trtllm.recipes import Engines, LlmApi, Recipe, recipe_of
 from vlmchat.backends.trtllm.runtime import Server
 from vlmchat.errors import InputError
 from vlmchat.events import Notice, Progress
-from vlmchat.families.base import Family
-from vlmchat.families.prompt import Prompt, Slot
+from vlmchat.families import families
+from vlmchat.families.base import Family, TunedFamily
+from vlmchat.families.prompt import Layout, Prompt, Slot
 from vlmchat.families.spec import Floats
 from vlmchat.request import Request, Sampling, Target
 
@@ -26,7 +27,9 @@ _ZERO_WIDTH_SPACE = "\u200b"
 def load(family: Family, target: Target, engine: Path | None) -> Runner:
     recipe = recipe_of(family)
     if isinstance(recipe, LlmApi):
-        return LlmApiRunner(recipe.family(family.checkpoint) if recipe.family else family, target, recipe)
+        # A variant that the family does not run, such as a quantised one, still has its prompt and pixels.
+        claimant = families()[family.checkpoint.config["model_type"]]
+        return LlmApiRunner(claimant(family.checkpoint), target, recipe)
     assert engine is not None
     kind = DecoderRunner if recipe.flow == "decoder" else EncoderDecoderRunner
     return kind(family, target, recipe, engine)
@@ -155,7 +158,7 @@ class EncoderDecoderRunner(_EngineRunner):
 @dataclass(frozen=True, eq=False)
 class _TextPrompt(Prompt):
     text: str = ""
-    """With one placeholder for each picture."""
+    """With one placeholder for each tile, which the runtime takes for a picture."""
 
 
 class LlmApiRunner(_ServedRunner):
@@ -184,26 +187,26 @@ class LlmApiRunner(_ServedRunner):
         turns = tuple(replace(turn, text=literal(turn.text)) for turn in request.turns)
         request = replace(request, turns=turns, system=literal(request.system))
         prompt = super().prompt(request)
+        text, *rest = self.family.render(request).split(self.family.placeholder)
+        text += "".join(self._placeholders(slot.layout) + after for slot, after in zip(prompt.slots, rest, strict=True))
         # The runtime's tokenizer adds an opening token even where the template has written one.
-        text = self.family.render(request).removeprefix(self.family.text.named_tokens.get("bos_token", ""))
+        text = text.removeprefix(self.family.text.named_tokens.get("bos_token", ""))
         return _TextPrompt(prompt.ids, prompt.slots, text=text)
 
-    def _resized(self, slot: Slot) -> tuple[tuple[int, int], bytes]:
-        """The family's tile as 8-bit pixels again. At that size the runtime's processor only normalises them."""
-        (tile,) = self.family.tiles(slot.picture, slot.layout)
-        settings = self.family.checkpoint.preprocessor
-        values = (
-            tile.transpose(1, 2, 0) * np.float32(settings["image_std"]) + np.float32(settings["image_mean"])
-        ) * 255
-        return (slot.layout.width, slot.layout.height), values.round().astype(np.uint8).tobytes()
+    def _placeholders(self, layout: Layout) -> str:
+        """What the runtime turns into the family's text for this picture."""
+        tile = self.family.picture_text(replace(layout, tiles=1, tokens=layout.tokens // layout.tiles))
+        return self.family.picture_text(layout).replace(tile, self.family.placeholder)
 
     def _generate(self, job: Job) -> Generator[int, None, None]:
-        assert isinstance(job.prompt, _TextPrompt)
+        assert isinstance(job.prompt, _TextPrompt) and isinstance(self.family, TunedFamily)
+        # At this size the runtime's processor only normalises them.
+        views = [view for slot in job.prompt.slots for view in self.family.views(slot.picture, slot.layout)]
         yield from self._server.call(
             job.stopped,
             "generate",
             text=job.prompt.text,
-            pictures=[self._resized(slot) for slot in job.prompt.slots],
+            pictures=[(view.shape[1::-1], view.astype(np.uint8).tobytes()) for view in views],
             prompt_tokens=len(job.prompt),
             max_tokens=job.sampling.max_tokens,
             stop_token_ids=sorted(self.family.end_tokens),
