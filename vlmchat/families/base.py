@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from vlmchat.errors import InputError, VlmchatError
 from vlmchat.events import Box, PictureCost
+from vlmchat.families import pixels
 from vlmchat.families.boxes import Frame, find_boxes
 from vlmchat.families.checkpoint import Checkpoint, Config
 from vlmchat.families.layers import LLAMA_DEFAULTS, is_llama_style, rotary
 from vlmchat.families.prompt import Layout, Prompt, Slot
-from vlmchat.families.spec import DecoderSpec, Floats, Ints, Patches, VisionSpec
+from vlmchat.families.spec import DecoderSpec, Floats, Ints, Patches, Pixels, VisionSpec
 from vlmchat.families.text import ChatText
 from vlmchat.request import Detail, Picture, Request, Sampling
 
@@ -38,7 +39,7 @@ class Family(ABC):
     """One architecture, bound to one checkpoint. Geometry and prompts need no weights and no runtime."""
 
     title: ClassVar[str]
-    model_types: ClassVar[tuple[str, ...]]
+    model_types: ClassVar[tuple[str, ...]] = ()
     """The values of `model_type` in `config.json` that this family claims."""
     keeps_history: ClassVar[bool] = True
     wiring: ClassVar[Literal["spliced", "prefix", "cross"] | None] = "spliced"
@@ -75,7 +76,8 @@ class Family(ABC):
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        published = (self.text_config | self.checkpoint.json("generation_config.json")).get("eos_token_id")
+        sources = self.checkpoint.json("generation_config.json"), self.checkpoint.config, self.text_config
+        published = next((each["eos_token_id"] for each in sources if each.get("eos_token_id") is not None), None)
         named = self.text.tokenizer.token_to_id(self.text.named_tokens.get("eos_token", ""))
         tokens = [*(published if isinstance(published, list) else [published]), named]
         return frozenset(token for token in tokens if token is not None)
@@ -217,8 +219,19 @@ class TunedFamily(Family):
     def decoder(self) -> DecoderSpec: ...
 
     @abstractmethod
-    def patches(self, tile: Floats) -> Patches:
-        """One of `tiles`, as the generic vision encoder takes it."""
+    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
+        """`tiles` before they are normalised: `[height, width, 3]`, with levels from 0 to 255."""
+
+    @cached_property
+    def normalisation(self) -> Floats:
+        return pixels.normalisation(self.checkpoint.preprocessor)
+
+    def tiles(self, picture: Picture, layout: Layout) -> list[Floats]:
+        return [pixels.normalise(view, self.normalisation) for view in self.views(picture, layout)]
+
+    @abstractmethod
+    def patches(self, tile: Pixels) -> Patches:
+        """One of `tiles`, as the generic vision encoder takes it. Only its shape may be looked at."""
 
     def arrange(self, layout: Layout) -> tuple[Ints, Floats] | None:
         """For a picture whose rows are not simply its tiles' rows in order: `(order, extra)`.

@@ -37,7 +37,7 @@ class Blip2(Family):
     def tiles(self, picture: Picture, layout: Layout) -> list[Floats]:
         settings = self.checkpoint.preprocessor
         image = pixels.resize(pixels.to_image(picture), layout.width, layout.height, settings)
-        return [pixels.normalise(image, settings)]
+        return [pixels.normalise(np.asarray(image), pixels.normalisation(settings))]
 
     def prompt(self, request: Request, device: str) -> Prompt:
         """The turns since the last picture, chained. An empty question asks for a caption."""

@@ -5,6 +5,7 @@ from functools import cached_property
 from math import ceil, floor, isqrt, sqrt
 from typing import ClassVar
 
+import numpy as np
 from PIL import Image
 
 from vlmchat.families import pixels
@@ -12,7 +13,18 @@ from vlmchat.families.base import TunedFamily
 from vlmchat.families.checkpoint import Config
 from vlmchat.families.layers import SIGLIP_DEFAULTS, llama_decoder, rope_type, rotary, siglip_vision
 from vlmchat.families.prompt import Layout, Prompt, Slot
-from vlmchat.families.spec import ACTIVATIONS, Block, DecoderSpec, Floats, Ints, Linear, Norm, Patches, Pool, VisionSpec
+from vlmchat.families.spec import (
+    ACTIVATIONS,
+    Block,
+    DecoderSpec,
+    Ints,
+    Linear,
+    Norm,
+    Patches,
+    Pixels,
+    Pool,
+    VisionSpec,
+)
 from vlmchat.request import Detail, Picture
 
 LEAST_CROP_PIXELS, MOST_CROPS, LEAST_ASPECT = 256, 4, 1.2
@@ -86,12 +98,12 @@ class Gemma3(TunedFamily):
         tiles = 1 if crops == 1 else crops + 1
         return Layout(columns * side, rows * side, tiles, tiles * self._view_tokens, columns, rows)
 
-    def tiles(self, picture: Picture, layout: Layout) -> list[Floats]:
+    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
         settings = {"resample": Image.Resampling.BILINEAR} | self.checkpoint.preprocessor
         image, side = pixels.to_image(picture), self._tower["image_size"]
         crops = pixels.cut(image, ceil(image.width / layout.columns), ceil(image.height / layout.rows))
         views = [image, *crops][: layout.tiles]
-        return [pixels.normalise(pixels.resize(view, side, side, settings), settings) for view in views]
+        return [np.asarray(pixels.resize(view, side, side, settings)) for view in views]
 
     @property
     def placeholder(self) -> str:
@@ -110,7 +122,7 @@ class Gemma3(TunedFamily):
         views = tuple(range(start, start + self._view_tokens) for start in starts)
         return Prompt(ids, slots, whole, sliding_rotary=sliding, mutual=views)
 
-    def patches(self, tile: Floats) -> Patches:
+    def patches(self, tile: Pixels) -> Patches:
         return pixels.table_patches(tile, self._tower["patch_size"], self._pool)
 
     @property

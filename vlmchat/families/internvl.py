@@ -3,13 +3,26 @@
 from functools import cached_property
 from typing import ClassVar
 
+import numpy as np
+
 from vlmchat.families import pixels
 from vlmchat.families.base import TunedFamily
 from vlmchat.families.boxes import Frame
 from vlmchat.families.checkpoint import Config
 from vlmchat.families.layers import llama_decoder
 from vlmchat.families.prompt import Layout, Slot
-from vlmchat.families.spec import ACTIVATIONS, Block, DecoderSpec, Floats, Linear, Merge, Norm, Patches, VisionSpec
+from vlmchat.families.spec import (
+    ACTIVATIONS,
+    Block,
+    DecoderSpec,
+    Floats,
+    Linear,
+    Merge,
+    Norm,
+    Patches,
+    Pixels,
+    VisionSpec,
+)
 from vlmchat.request import Detail, Picture
 
 VISION_DEFAULTS: Config = {
@@ -72,12 +85,16 @@ class InternVl(TunedFamily):
         tokens = tiles * (side // self._tower["patch_size"] // self._merge) ** 2
         return Layout(columns * side, rows * side, tiles, tokens, columns, rows)
 
-    def tiles(self, picture: Picture, layout: Layout) -> list[Floats]:
+    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
         settings, image, side = self._settings, pixels.to_image(picture), self._tower["image_size"]
         tiles = pixels.cut(pixels.resize(image, layout.width, layout.height, settings), side)
         if layout.tiles > 1:
             tiles.append(pixels.resize(image, side, side, settings))
-        return [pixels.normalise(tile, settings) for tile in tiles]
+        return [np.asarray(tile) for tile in tiles]
+
+    @cached_property
+    def normalisation(self) -> Floats:
+        return pixels.normalisation(self._settings)
 
     def picture_text(self, layout: Layout) -> str:
         return f"<img>{self.placeholder * layout.tokens}</img>"
@@ -85,7 +102,7 @@ class InternVl(TunedFamily):
     def frame(self, slot: Slot) -> Frame:
         return Frame(0, 0, slot.picture.width, slot.picture.height, (1000, 1000))
 
-    def patches(self, tile: Floats) -> Patches:
+    def patches(self, tile: Pixels) -> Patches:
         return pixels.table_patches(tile, self._tower["patch_size"], self._merge, first_row=1)
 
     def _norm(self, module: str) -> Norm:

@@ -14,7 +14,7 @@ from vlmchat.families.base import TunedFamily
 from vlmchat.families.checkpoint import Config
 from vlmchat.families.layers import CLIP_LARGE, clip_vision, llama_decoder
 from vlmchat.families.prompt import Layout
-from vlmchat.families.spec import DecoderSpec, Floats, Ints, Linear, Merge, Patches, VisionSpec
+from vlmchat.families.spec import DecoderSpec, Floats, Ints, Linear, Merge, Patches, Pixels, VisionSpec
 from vlmchat.request import Detail, Picture
 
 SIDE, PATCH, MERGE, HEAD_DIM = 336, 14, 2, 64
@@ -66,7 +66,7 @@ class Phi3Vision(TunedFamily):
         tiles = 1 if rows * columns == 1 else rows * columns + 1
         return Layout(columns * SIDE, rows * SIDE, tiles, tokens, columns, rows)
 
-    def tiles(self, picture: Picture, layout: Layout) -> list[Floats]:
+    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
         image, canvas = pixels.to_image(picture), Image.new("RGB", (layout.width, layout.height), "white")
         if upright := picture.width < picture.height:
             image, canvas = (each.transpose(Image.Transpose.TRANSPOSE) for each in (image, canvas))
@@ -76,11 +76,10 @@ class Phi3Vision(TunedFamily):
         )
         if upright:
             canvas = canvas.transpose(Image.Transpose.TRANSPOSE)
-        settings = self.checkpoint.preprocessor
-        tiles = [pixels.normalise(crop, settings) for crop in pixels.cut(canvas, SIDE)]
+        views: list[Pixels] = [np.asarray(crop) for crop in pixels.cut(canvas, SIDE)]
         if layout.tiles > 1:
-            tiles.append(_cubic_shrink(_cubic_shrink(pixels.normalise(canvas, settings), 2), 1))
-        return tiles
+            views.append(_cubic_shrink(_cubic_shrink(np.asarray(canvas, np.float32), 1), 0))
+        return views
 
     def tokens(self, texts: Sequence[str], layouts: Sequence[Layout]) -> list[int]:
         """The published processor encodes each text by itself, so an opening token follows every picture."""
@@ -89,7 +88,7 @@ class Phi3Vision(TunedFamily):
             ids += [self.picture_token] * layout.tokens + self.text.encode(text)
         return ids
 
-    def patches(self, tile: Floats) -> Patches:
+    def patches(self, tile: Pixels) -> Patches:
         return pixels.table_patches(tile, PATCH, MERGE, first_row=1)
 
     @cached_property

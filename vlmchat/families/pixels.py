@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from vlmchat.families.checkpoint import Config
-from vlmchat.families.spec import Floats, Ints, Patches
+from vlmchat.families.spec import Floats, Ints, Patches, Pixels
 from vlmchat.request import Picture
 
 
@@ -71,14 +71,20 @@ def cut(image: Image.Image, width: int, height: int | None = None) -> list[Image
     return [image.crop((x, y, min(x + width, image.width), min(y + height, image.height))) for x, y in corners]
 
 
-def normalise(image: Image.Image, preprocessor: Config) -> Floats:
-    """`[3, height, width]`"""
-    mean, std = (np.array(preprocessor[key], np.float32).reshape(-1, 1, 1) for key in ("image_mean", "image_std"))
-    scale = np.float32(preprocessor.get("rescale_factor", 1 / 255)) / std
-    values = np.empty((3, image.height, image.width), np.float32)
-    for plane, channel, factor in zip(values, image.split(), scale, strict=True):
-        np.multiply(np.asarray(channel), factor, out=plane)
-    values -= mean / std
+def normalisation(preprocessor: Config) -> Floats:
+    """`[2, 3]`: what each channel's levels are multiplied by, and what is then added."""
+    mean, std = (
+        np.array(preprocessor[key], np.float32) * np.ones(3, np.float32) for key in ("image_mean", "image_std")
+    )
+    return np.stack([np.float32(preprocessor.get("rescale_factor", 1 / 255)) / std, -mean / std])
+
+
+def normalise(view: Pixels, normalisation: Floats) -> Floats:
+    """From `[height, width, 3]` to `[3, height, width]`."""
+    values = np.empty((3, *view.shape[:2]), np.float32)
+    for plane, levels, scale, shift in zip(values, view.transpose(2, 0, 1), *normalisation, strict=True):
+        np.multiply(levels, scale, out=plane)
+        plane += shift
     return values
 
 
@@ -88,17 +94,9 @@ def merge_order(rows: int, columns: int, merge: int) -> Ints:
     return grid.transpose(0, 2, 1, 3).ravel()
 
 
-def flatten_patches(tile: Floats, patch: int, merge: int = 1, frames: int = 1) -> Floats:
-    """`[patches, 3 * frames * patch * patch]` in `merge_order`, each laid out like a convolution's kernel."""
-    rows, columns = (length // patch // merge for length in tile.shape[1:])
-    # A patch's line of pixels is copied as one item, which is several times faster than number by number.
-    lines = np.ascontiguousarray(tile).view(f"V{patch * tile.itemsize}")
-    grid = lines.reshape(3, 1, rows, merge, patch, columns, merge).transpose(2, 5, 3, 6, 0, 1, 4)
-    repeated = np.array(np.broadcast_to(grid, (rows, columns, merge, merge, 3, frames, patch)), order="C")
-    return repeated.view(tile.dtype).reshape(-1, 3 * frames * patch * patch)
-
-
-def table_patches(tile: Floats, patch: int, merge: int = 1, first_row: int = 0) -> Patches:
+def table_patches(tile: Pixels, patch: int, merge: int = 1, first_row: int = 0) -> Patches:
     """A tile for an encoder that has one learned position for each patch, from `first_row` of its table on."""
     order = merge_order(tile.shape[1] // patch, tile.shape[2] // patch, merge)
-    return Patches(flatten_patches(tile, patch, merge), order[None] + first_row, np.ones((1, len(order)), np.float32))
+    return Patches(
+        tile, patch, merge, table_rows=order[None] + first_row, table_weights=np.ones((1, len(order)), np.float32)
+    )

@@ -12,7 +12,19 @@ from vlmchat.families.checkpoint import Config
 from vlmchat.families.layers import rope_settings
 from vlmchat.families.prompt import Slot
 from vlmchat.families.qwen2_5_vl import Qwen25Vl
-from vlmchat.families.spec import ACTIVATIONS, Block, Floats, Ints, Linear, Merge, Norm, Patches, Step, VisionSpec
+from vlmchat.families.spec import (
+    ACTIVATIONS,
+    Block,
+    Floats,
+    Ints,
+    Linear,
+    Merge,
+    Norm,
+    Patches,
+    Pixels,
+    Step,
+    VisionSpec,
+)
 
 
 def _neighbours(places: Ints, side: int) -> tuple[Ints, Floats]:
@@ -42,12 +54,12 @@ class Qwen3Vl(Qwen25Vl):
     def frame(self, slot: Slot) -> Frame:
         return replace(super().frame(slot), extent=(1000, 1000))
 
-    def patches(self, tile: Floats) -> Patches:
+    def patches(self, tile: Pixels) -> Patches:
         rows, columns = self._coordinates(tile)
         side = isqrt(self._tower["num_position_embeddings"])
         (down, down_weights), (across, across_weights) = _neighbours(rows, side), _neighbours(columns, side)
-        return Patches(
-            self._values(tile),
+        return replace(
+            self._cut(tile),
             table_rows=(down[:, None] * side + across).reshape(4, -1),
             table_weights=(down_weights[:, None] * across_weights).reshape(4, -1),
             angles=self._angles(rows, columns),

@@ -4,6 +4,7 @@ Families fill these in, and each runtime holds one generic encoder and decoder t
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
+Pixels = NDArray[np.uint8 | np.float32]
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu"]
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -111,8 +113,13 @@ class VisionSpec:
 class Patches:
     """One tile as the vision encoder takes it. All its patches attend to each other, and to nothing else."""
 
-    values: Floats
-    """`[patches, channels * patch area]`"""
+    tile: Pixels
+    """`[3, height, width]`"""
+    side: int
+    merge: int = 1
+    """The patches go row by row, but each square of `merge` x `merge` is consecutive."""
+    frames: int = 1
+    """An encoder that reads video gets each channel of a still patch this many times."""
     table_rows: Ints | None = None
     table_weights: Floats | None = None
     """Both `[k, patches]`: a patch's position embedding is this weighted sum of rows of the position table."""
@@ -120,6 +127,18 @@ class Patches:
     """`[patches, head_dim / 2]`, for a rotary encoder. Element i of a head turns with element i + head_dim / 2."""
     windows: Ints | None = None
     """`[windows, largest window]`: the indices of each window's patches, padded with -1."""
+
+    @cached_property
+    def values(self) -> Pixels:
+        """`[patches, 3 * frames * side * side]`, each laid out like a convolution's kernel."""
+        side, merge = self.side, self.merge
+        rows, columns = (length // side // merge for length in self.tile.shape[1:])
+        # A patch's line of pixels is copied as one item, which is several times faster than number by number.
+        lines = np.ascontiguousarray(self.tile).view(f"V{side * self.tile.itemsize}")
+        grid = lines.reshape(3, 1, rows, merge, side, columns, merge).transpose(2, 5, 3, 6, 0, 1, 4)
+        repeated = np.array(np.broadcast_to(grid, (rows, columns, merge, merge, 3, self.frames, side)), order="C")
+        values: Pixels = repeated.view(self.tile.dtype).reshape(-1, 3 * self.frames * side * side)
+        return values
 
 
 @dataclass(frozen=True)
