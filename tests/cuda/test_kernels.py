@@ -78,6 +78,23 @@ def test_every_setting_adds_the_same_product(fused, bits):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
+def test_packed_products_survive_huge_tiny_and_zero_inputs(fused, bits):
+    weights, x = matrix(8, 1024, bits, bias=False), noise(1, 1024)
+    x.view(32 // bits, -1)[:, :4] = 0  # all that one thread reads
+    x[0, 9] = -3000
+    for inputs in x, x * 2**-10:
+        assert_near(fused.linear(inputs, weights), PLAIN.linear(wide(inputs), wide(weights)))
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_normalised_branch_is_added(fused, tokens):
+    total, x, norm = noise(tokens, 2560), noise(tokens, 2560, scale=0.5), normaliser(2560)
+    PLAIN.add_norm(expected := wide(total), wide(x), wide(norm))
+    fused.add_norm(total, x, norm)
+    assert_near(total, expected)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
 def test_unpacked_rows(fused, bits):
     weights, ids = matrix(5, 4200, bits), torch.tensor([4, 0, 4], device=DEVICE)
     assert_near(fused.rows(weights), PLAIN.rows(weights))
@@ -139,21 +156,38 @@ def test_heads_are_normalised_turned_and_cached(fused, name, turned):
 
 
 @pytest.mark.parametrize(
-    ("size", "tokens", "length", "causal"),
-    [(64, 140, 140, True), (96, 70, 205, True), (128, 1, 64, True), (72, 129, 129, False)],
+    ("size", "tokens", "length", "mutual", "window"),
+    [
+        (64, 140, 140, range(0), None),
+        (96, 70, 205, range(0), None),
+        (128, 1, 64, range(0), None),
+        (72, 129, 129, None, None),
+        (96, 150, 200, range(60, 190), None),
+        (256, 150, 200, range(100, 130), 20),
+        (96, 70, 330, range(0), 200),
+    ],
 )
-def test_attention_of_many_tokens(fused, size, tokens, length, causal):
-    q, cache = noise(tokens, 4 * size, scale=2), noise(2, 2, 210, size)
+def test_attention_of_many_tokens(fused, size, tokens, length, mutual, window):
+    q, cache, horizons = noise(tokens, 4 * size, scale=2), noise(2, 2, 340, size), None
+    if mutual is not None:
+        horizons = torch.arange(340, dtype=torch.int32, device=DEVICE)
+        horizons[mutual.start : mutual.stop] = mutual.stop - 1
     cache[:, :, length:] = torch.nan
-    assert_near(fused.attend(q, cache, length, causal), PLAIN.attend(wide(q), wide(cache), length, causal))
+    expected = PLAIN.attend(wide(q), wide(cache), length, horizons, window)
+    assert_near(fused.attend(q, cache, length, horizons, window), expected)
 
 
-@pytest.mark.parametrize(("name", "place"), list(zip(HEADS, [0, 500, 64], strict=False)))
-def test_attention_of_the_next_token_reads_only_filled_places(fused, name, place):
+@pytest.mark.parametrize(
+    ("name", "place", "window"),
+    [*zip(HEADS, [0, 500, 64], [None] * 3, strict=False), ("plain", 20, 40), ("plain", 300, 33), ("plain", 300, 130)],
+)
+def test_attention_of_the_next_token_reads_only_the_places_that_it_sees(fused, name, place, window):
     qkv, heads, rotary, cache = attention_case(name, 1, 512)
+    heads = replace(heads, window=window)
     fused.chosen["attention"] = attention.settings()[0] | {"parts": 4}
     expected_cache, at = wide(cache), torch.tensor([place], device=DEVICE)
     expected = PLAIN.attend_next(wide(qkv), wide(heads), rotary, expected_cache, at, 512)
-    cache[:, :, place:] = torch.nan
+    first = max(place - window + 1, 0) if window else 0
+    cache[:, :, place:] = cache[:, :, :first] = torch.nan
     assert_near(fused.attend_next(qkv, heads, rotary, cache, at, 0), expected)
-    assert_near(cache[:, :, : place + 1], expected_cache[:, :, : place + 1])
+    assert_near(cache[:, :, first : place + 1], expected_cache[:, :, first : place + 1])

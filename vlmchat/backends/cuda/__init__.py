@@ -7,14 +7,14 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from vlmchat import machine
+from vlmchat import machine, paths
 from vlmchat.backends.base import Backend, Runner
 from vlmchat.events import Report
 from vlmchat.families.base import Family, TunedFamily
-from vlmchat.models import fit
+from vlmchat.models import engines, fit
 from vlmchat.request import Target, Weights
 
-RECIPE = 1
+RECIPE = 2
 """Raise this whenever a change to the packing or to the kernels' settings makes built engines wrong or slower."""
 AMPERE = (8, 0)
 HOPPER = (9, 0)
@@ -64,6 +64,7 @@ class CudaBackend(Backend):
         from vlmchat.backends.cuda.build import build
 
         assert isinstance(family, TunedFamily)
+        self._keep_kernels(family, target)
         build(family, target, folder, report)
 
     def load(self, family: Family, target: Target, engine: Path | None) -> Runner:
@@ -71,8 +72,15 @@ class CudaBackend(Backend):
         from vlmchat.backends.cuda.runner import CudaRunner
 
         assert isinstance(family, TunedFamily) and engine is not None
+        self._keep_kernels(family, target)
         runner: Runner = CudaRunner(family, target, Engine.open(engine))
         return runner
+
+    def _keep_kernels(self, family: Family, target: Target) -> None:
+        """Triton's cache holds absolute paths, so it cannot live in an engine's folder, which is renamed and moved."""
+        key = self.engine_key(family, target)
+        if key["kernels"] != "plain" and paths.writable(folder := engines.kernel_cache(key)):
+            os.environ.setdefault("TRITON_CACHE_DIR", str(folder))
 
 
 BACKEND = CudaBackend()

@@ -20,7 +20,7 @@ _TYPICAL_PLACE = 1000
 @torch.inference_mode()
 def build(family: TunedFamily, target: Target, folder: Path, report: Report, tuning_s: float = TUNING_S) -> None:
     engine = Engine(folder)
-    ops = open_device(target.device, engine.settings)
+    ops = open_device(target.device, engine.settings, family.overflows_float16)
     with suppress(torch.OutOfMemoryError):
         if target.weights != "full":
             pack_weights(family, engine, ops, 4 if target.weights == "4bit" else 8, report)

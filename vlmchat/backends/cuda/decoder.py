@@ -12,16 +12,13 @@ from vlmchat.backends.cuda.layers import Heads
 from vlmchat.backends.cuda.loader import Loader
 from vlmchat.backends.cuda.matrix import Matrix
 from vlmchat.backends.cuda.plain import PlainOps
+from vlmchat.backends.cuda.positions import Positions
 from vlmchat.families.prompt import Prompt, Slot
 from vlmchat.families.spec import DecoderSpec, Linear
 
 
 def embedding_of(spec: DecoderSpec) -> Linear:
     return Linear(spec.embedding.removesuffix(".weight"))
-
-
-def rotary_table(prompt: Prompt, start: int, stop: int, device: torch.device) -> Tensor:
-    return upload(np.stack(prompt.rotary_tables(start, stop), 1), device)
 
 
 def embed(
@@ -41,8 +38,10 @@ def embed(
     return inputs
 
 
-def attend_causally(ops: PlainOps, rotary: Tensor, cache: Tensor, start: int, qkv: Tensor, heads: Heads) -> Tensor:
-    return ops.attend(ops.split(qkv, heads, rotary, cache, start), cache, start + qkv.shape[0], causal=True)
+def attend_from(start: int, ops: PlainOps, positions: Positions, cache: Tensor, qkv: Tensor, heads: Heads) -> Tensor:
+    """Cache the tokens from place `start` on, and give their attention."""
+    q = ops.split(qkv, heads, positions.rotary(heads), cache, start)
+    return ops.attend(q, cache, start + len(qkv), positions.horizons, heads.window)
 
 
 class Decoder:
@@ -56,19 +55,20 @@ class Decoder:
         self.last_norm = loader.norm(spec.last_norm)
         self.head = self.embedding if spec.head == embedding_of(spec) else loader.matrix(spec.head)
 
-    def prefill(self, inputs: list[Tensor], rotary: Tensor, caches: Tensor, start: int) -> Tensor:
+    def prefill(self, inputs: list[Tensor], positions: Positions, caches: Tensor, start: int) -> Tensor:
         """The last layer's output `[tokens, width]` for what `embed` gave."""
         x, *taps = inputs
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            layer(self.ops, x, partial(attend_causally, self.ops, rotary, cache, start))
+            layer(self.ops, x, partial(attend_from, start, self.ops, positions, cache))
             if index < len(taps):
                 x += taps[index]
         return x
 
-    def step(self, token: Tensor, rotary: Tensor, caches: Tensor, place: Tensor, span: int) -> Tensor:
+    def step(self, token: Tensor, positions: Positions, caches: Tensor, place: Tensor, span: int) -> Tensor:
         """The last layer's output `[1, width]` for the token at `place`."""
         x = self.ops.rows(self.embedding, token)
         for layer, cache in zip(self.layers, caches, strict=True):
+            rotary = positions.rotary(layer.heads)
             layer(self.ops, x, partial(self.ops.attend_next, rotary=rotary, cache=cache, place=place, span=span))
         return x
 

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlmchat import paths
 from vlmchat.backends.cuda import AMPERE, HOPPER, without_kernels
 from vlmchat.backends.cuda.kernels import Setting
 from vlmchat.backends.cuda.plain import PlainOps
@@ -28,7 +27,7 @@ def plain_reason(device: torch.device) -> str | None:
     return without_kernels(_capability(device))
 
 
-def open_device(name: str, settings: dict[str, Setting]) -> PlainOps:
+def open_device(name: str, settings: dict[str, Setting], overflows_float16: bool) -> PlainOps:
     """The fastest operations that this device can run."""
     device = torch.device(name)
     if device.type == "cpu":
@@ -43,20 +42,17 @@ def open_device(name: str, settings: dict[str, Setting]) -> PlainOps:
             "Close any programs that fill the GPU, update the driver, or install a PyTorch that is made for it.",
         ) from error
     if without_kernels(capability):
-        return PlainOps(device, torch.bfloat16 if capability >= AMPERE else torch.float16)
-    # Triton's cache holds absolute paths, so it cannot live in an engine's folder, which is renamed and carried about.
-    if paths.writable(compiled := paths.data_dir() / "kernels"):
-        os.environ.setdefault("TRITON_CACHE_DIR", str(compiled))
+        return PlainOps(device, torch.bfloat16 if capability >= AMPERE or overflows_float16 else torch.float16)
     from vlmchat.backends.cuda.fused import FusedOps
 
     return FusedOps(device, torch.bfloat16, capability >= HOPPER, settings)
 
 
-def upload(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Through pinned memory, so that the host does not wait for the work that is already queued."""
-    source = torch.from_numpy(array)
-    staged = torch.empty(source.shape, dtype=dtype or source.dtype, pin_memory=device.type == "cuda")
-    return staged.copy_(source).to(device, non_blocking=True)
+    staged = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=device.type == "cuda")
+    staged.numpy()[...] = array
+    return staged.to(device, non_blocking=True)
 
 
 @cache

@@ -25,7 +25,7 @@ class Encoder:
     def __init__(self, family: TunedFamily, loader: Loader) -> None:
         self._family = family
         self._device = loader.ops.device
-        self._vision = Vision(family.vision, loader)
+        self._vision = Vision(family.vision, family.normalisation, loader)
         self._pictures: FeatureCache[Tensor] = FeatureCache(CACHE_BYTES)
         # Launching a small tile's kernels takes longer than running them, and most families have one size of tile.
         # So the size of the first tile gets a graph.
@@ -52,10 +52,10 @@ class Encoder:
         if (features := self._pictures.get(slot.key)) is not None:
             return features
         parts = []
-        for tile in self._family.tiles(slot.picture, slot.layout):
+        for view in self._family.views(slot.picture, slot.layout):
             if job.stopped.is_set():
                 return None
-            parts.append(self._run(self._vision.tile(self._family.patches(tile))))
+            parts.append(self._run(self._vision.tile(self._family.patches(view.transpose(2, 0, 1)))))
             job.report(Progress("read", "Reading the picture", len(parts), slot.layout.tiles))
         features = torch.cat(parts, 1)
         if arranged := self._family.arrange(slot.layout):

@@ -86,6 +86,12 @@ class FusedOps(PlainOps):
         else:
             self._project(total, x, matrix, add=True)
 
+    def add_norm(self, total: Tensor, x: Tensor, norm: Normaliser) -> None:
+        if norm.centred:
+            super().add_norm(total, x, norm)
+        else:
+            rowwise.add_norm(total, x, norm, self.overlap and x.shape[0] == 1)
+
     def score(self, logits: Tensor, x: Tensor, head: Matrix, norm: Normaliser) -> None:
         self._project(logits, x, head, norm)
 
@@ -100,8 +106,10 @@ class FusedOps(PlainOps):
             return super().split(qkv, heads, rotary, cache, start)
         return split(qkv, heads, rotary, cache, start)
 
-    def attend(self, q: Tensor, cache: Tensor, length: int, causal: bool) -> Tensor:
-        return attention.attend(q, cache, length, causal)
+    def attend(
+        self, q: Tensor, cache: Tensor, length: int, horizons: Tensor | None = None, window: int | None = None
+    ) -> Tensor:
+        return attention.attend(q, cache, length, horizons, window)
 
     def span(self, place: int) -> int:
         return sys.maxsize

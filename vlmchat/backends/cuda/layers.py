@@ -27,7 +27,7 @@ class Normaliser:
 
 @dataclass(frozen=True, eq=False)
 class Heads:
-    """How a row of q, k and v is cut."""
+    """How a row of q, k and v is cut, and how far back its queries see."""
 
     queries: int
     keys: int
@@ -35,6 +35,8 @@ class Heads:
     q_norm: Normaliser | None = None
     k_norm: Normaliser | None = None
     """Each spans one head or all, as the length of its gain says."""
+    window: int | None = None
+    """The most places that a query sees up to its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +53,20 @@ class Layer:
     down: Matrix
     activation: Activation
     gated: bool
+    out_norm: Normaliser | None
+    down_norm: Normaliser | None
 
     def __call__(self, ops: "PlainOps", x: Tensor, attend: Callable[[Tensor, Heads], Tensor]) -> None:
         """Add both branches to `x`, which is `[tokens, width]`."""
-        ops.add_linear(x, attend(ops.linear(x, self.qkv, self.attention_norm), self.heads), self.out)
+        mixed = attend(ops.linear(x, self.qkv, self.attention_norm), self.heads)
+        _add(ops, x, mixed, self.out, self.out_norm)
         for rows in x.split(_MLP_ROWS):
-            ops.add_linear(rows, ops.linear(rows, self.up, self.mlp_norm, self.activation, self.gated), self.down)
+            middle = ops.linear(rows, self.up, self.mlp_norm, self.activation, self.gated)
+            _add(ops, rows, middle, self.down, self.down_norm)
+
+
+def _add(ops: "PlainOps", total: Tensor, x: Tensor, matrix: Matrix, norm: Normaliser | None) -> None:
+    if norm:
+        ops.add_norm(total, ops.linear(x, matrix), norm)
+    else:
+        ops.add_linear(total, x, matrix)

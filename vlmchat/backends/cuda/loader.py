@@ -53,15 +53,18 @@ class Loader:
         return Matrix(joined(weights), weights[0].shape[1], joined(filled).flatten())
 
     def layer(self, block: Block, queries: int, keys: int, size: int) -> Layer:
-        q_norm, k_norm = (self.norm(norm) if norm else None for norm in (block.q_norm, block.k_norm))
+        optional = block.q_norm, block.k_norm, block.out_norm, block.down_norm
+        q_norm, k_norm, out_norm, down_norm = (self.norm(norm) if norm else None for norm in optional)
         return Layer(
             attention_norm=self.norm(block.attention_norm),
             qkv=self.matrix(block.qkv),
-            heads=Heads(queries, keys, size, q_norm, k_norm),
+            heads=Heads(queries, keys, size, q_norm, k_norm, block.sliding_window),
             out=self.matrix(block.out, scale=block.out_scale),
             mlp_norm=self.norm(block.mlp_norm),
             up=self.matrix(block.up, gated=block.gated),
             down=self.matrix(block.down, scale=block.down_scale),
             activation=block.activation,
             gated=block.gated,
+            out_norm=out_norm,
+            down_norm=down_norm,
         )

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from vlmchat.backends.base import Job
 from vlmchat.backends.cuda import calibration, quantise
-from vlmchat.backends.cuda.decoder import attend_causally, embed, embedding_of, rotary_table
+from vlmchat.backends.cuda.decoder import attend_from, embed, embedding_of
 from vlmchat.backends.cuda.encoder import Encoder
 from vlmchat.backends.cuda.engine import Engine
 from vlmchat.backends.cuda.layers import Normaliser
 from vlmchat.backends.cuda.loader import Loader
 from vlmchat.backends.cuda.matrix import Matrix
 from vlmchat.backends.cuda.plain import PlainOps
+from vlmchat.backends.cuda.positions import Positions
 from vlmchat.events import Progress, Report
 from vlmchat.families.base import TunedFamily
 from vlmchat.families.spec import Activation, Block, Linear
@@ -89,8 +90,8 @@ class _Recorder(PlainOps):
         super().add_linear(total, x, matrix)
 
 
-def _calibration(family: TunedFamily, packer: _Packer) -> list[tuple[list[Tensor], Tensor]]:
-    """The decoder's inputs and rotary table for each calibration prompt. On the way, all but the decoder is packed."""
+def _calibration(family: TunedFamily, packer: _Packer) -> list[tuple[list[Tensor], Positions]]:
+    """The decoder's inputs and positions for each calibration prompt. On the way, all but the decoder is packed."""
     ops, spec = packer.ops, family.decoder
     packer.matrix(spec.head)
     encoder, table = Encoder(family, packer), packer.matrix(embedding_of(spec))
@@ -99,7 +100,9 @@ def _calibration(family: TunedFamily, packer: _Packer) -> list[tuple[list[Tensor
         prompt = family.prompt(request, ops.device.type)
         inputs = embed(ops, table, prompt, 0, len(prompt), partial(encoder.encode, Job(prompt, Sampling())))
         assert inputs
-        samples.append((inputs, rotary_table(prompt, 0, len(prompt), ops.device)))
+        positions = Positions(prompt, len(prompt), ops.device)
+        positions.fill(prompt, 0, len(prompt))
+        samples.append((inputs, positions))
     return samples
 
 
@@ -108,9 +111,9 @@ def pack_weights(family: TunedFamily, engine: Engine, ops: PlainOps, bits: int, 
     samples = _calibration(family, packer)
     for index, block in enumerate(spec.blocks):
         layer, recorder = packer.layer(block, spec.heads, spec.kv_heads, spec.head_dim), _Recorder(ops)
-        for (x, *taps), rotary in samples:
+        for (x, *taps), positions in samples:
             cache = x.new_empty(2, spec.kv_heads, len(x), spec.head_dim)
-            layer(recorder, x, partial(attend_causally, ops, rotary, cache, 0))
+            layer(recorder, x, partial(attend_from, 0, ops, positions, cache))
             if index < len(taps):
                 x += taps[index]
         for linear, matrix in zip(_linears(block), (layer.qkv, layer.out, layer.up, layer.down), strict=True):

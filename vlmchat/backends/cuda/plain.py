@@ -63,6 +63,10 @@ class PlainOps:
         else:
             total += functional.linear(x, self.rows(matrix), matrix.bias)
 
+    def add_norm(self, total: Tensor, x: Tensor, norm: Normaliser) -> None:
+        """`total += norm(x)`"""
+        total += self.norm(x, norm)
+
     def score(self, logits: Tensor, x: Tensor, head: Matrix, norm: Normaliser) -> None:
         """Write the float32 logits of the one token in `x`."""
         logits.copy_(self.linear(x, head, norm)[0])
@@ -94,15 +98,20 @@ class PlainOps:
         q, cache[:, :, places] = self._split(qkv, heads, None if rotary is None else rotary[places])
         return q
 
-    def attend(self, q: Tensor, cache: Tensor, length: int, causal: bool) -> Tensor:
-        """Attention over the first `length` places. When causal, the queries stand at the last of these."""
+    def attend(
+        self, q: Tensor, cache: Tensor, length: int, horizons: Tensor | None = None, window: int | None = None
+    ) -> Tensor:
+        """Attention over the first `length` places, at the last of which the queries stand.
+
+        `horizons` holds the last place that the query at each place sees. Without it, all see all.
+        """
         cache = cache[:, :, :length]
-        if not causal:
+        if horizons is None:
             return _attention(q, cache, None)
         places = torch.arange(length, device=q.device)
         rows = max(_SCORES_AT_ONCE // (length * q.shape[1] // cache.shape[3]), 1)
         parts = zip(q.split(rows), places[length - len(q) :].split(rows), strict=True)
-        return torch.cat([_attention(part, cache, places <= own[:, None]) for part, own in parts])
+        return torch.cat([_attention(part, cache, _visible(places, own, horizons[own], window)) for part, own in parts])
 
     def span(self, place: int) -> int:
         """Steps with equal spans can share a graph. `attend_next` reads that many places, filled or not."""
@@ -113,7 +122,7 @@ class PlainOps:
         q, entry = self._split(qkv, heads, rotary[place])
         cache.index_copy_(2, place, entry)
         cache = cache[:, :, :span]
-        return _attention(q, cache, torch.arange(cache.shape[2], device=q.device)[None] <= place)
+        return _attention(q, cache, _visible(torch.arange(cache.shape[2], device=q.device), place, place, heads.window))
 
     def _split(self, qkv: Tensor, heads: Heads, rotary: Tensor | None) -> tuple[Tensor, Tensor]:
         def prepared(x: Tensor, norm: Normaliser | None) -> Tensor:
@@ -128,6 +137,12 @@ class PlainOps:
 
         q, k, v = qkv.view(len(qkv), -1, heads.size).split([heads.queries, heads.keys, heads.keys], 1)
         return prepared(q, heads.q_norm).flatten(1), torch.stack([prepared(k, heads.k_norm), v]).transpose(1, 2)
+
+
+def _visible(places: Tensor, own: Tensor, horizons: Tensor, window: int | None) -> Tensor:
+    """`[queries, places]`, for queries at the places `own`."""
+    visible = places <= horizons[:, None]
+    return visible & (places > own[:, None] - window) if window else visible
 
 
 def _attention(q: Tensor, cache: Tensor, visible: Tensor | None) -> Tensor:

@@ -14,6 +14,7 @@ from vlmchat.backends.cuda.device import open_device, out_of_memory
 from vlmchat.backends.cuda.encoder import CACHE_BYTES, Encoder
 from vlmchat.backends.cuda.engine import Engine
 from vlmchat.backends.cuda.loader import Loader
+from vlmchat.backends.cuda.positions import Positions
 from vlmchat.backends.cuda.sequence import Sequence
 from vlmchat.errors import VlmchatError
 from vlmchat.families.base import TunedFamily
@@ -37,7 +38,7 @@ class CudaRunner(Runner):
     def __init__(self, family: TunedFamily, target: Target, engine: Engine, context_tokens: int | None = None) -> None:
         """The context is the longest that fits the card, up to `context_tokens`."""
         super().__init__(family, target)
-        self.ops = open_device(target.device, engine.settings)
+        self.ops = open_device(target.device, engine.settings, family.overflows_float16)
         self._prefix = CachedPrefix()
         self.context_tokens = context_tokens or min(family.context_tokens, _LONGEST_CONTEXT)
         with suppress(torch.OutOfMemoryError):
@@ -56,9 +57,8 @@ class CudaRunner(Runner):
         self._release("sequence")
         grey = Picture.of(512, 512, bytes([128]) * (512 * 512 * 3))
         prompt = self.prompt(Request((Turn("user", "What is this?", (grey,)),), detail="low"))
-        assert prompt.rotary
         try:
-            self.sequence = Sequence(self.decoder, self.context_tokens, len(prompt.rotary.frequencies))
+            self.sequence = Sequence(self.decoder, Positions(prompt, self.context_tokens, self.ops.device))
             if self.ops.device.type == "cuda":
                 self._rehearse(prompt)
         except torch.OutOfMemoryError:
@@ -100,12 +100,11 @@ class CudaRunner(Runner):
         """False if the job is stopped before the prompt's end."""
         prompt, table, encode = job.prompt, self.decoder.embedding, partial(self.encoder.encode, job)
         assert len(prompt) <= self.context_tokens
-        for start in range(self._prefix.rewind(prompt), len(prompt), _CHUNK_TOKENS):
-            stop = min(start + _CHUNK_TOKENS, len(prompt))
+        for start, stop in prompt.chunks(self._prefix.rewind(prompt), _CHUNK_TOKENS):
             inputs = None if job.stopped.is_set() else embed(self.ops, table, prompt, start, stop, encode)
             if inputs is None:
                 return False
-            self.sequence.set_positions(prompt, start, stop)
+            self.sequence.positions.fill(prompt, start, stop)
             self.sequence.prefill(inputs, start)
             if stop < len(prompt) and (mark := self.sequence.mark()):
                 mark.synchronize()
@@ -138,7 +137,7 @@ class CudaRunner(Runner):
 
         def queue_step(place: int) -> None:
             if (place - first) % _POSITIONS_AT_ONCE == 0:
-                sequence.set_positions(job.prompt, place, min(place + _POSITIONS_AT_ONCE, self.context_tokens))
+                sequence.positions.fill(job.prompt, place, min(place + _POSITIONS_AT_ONCE, self.context_tokens))
             sequence.step(place)
             marks.append(sequence.mark())
 

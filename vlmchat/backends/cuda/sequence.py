@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlmchat.backends.cuda.decoder import Decoder, rotary_table
+from vlmchat.backends.cuda.decoder import Decoder
 from vlmchat.backends.cuda.device import Replay, side_stream, upload
 from vlmchat.backends.cuda.plain import FEW
-from vlmchat.families.prompt import Prompt
+from vlmchat.backends.cuda.positions import Positions
 from vlmchat.request import Sampling
 
 _COLDEST = 1e-6
@@ -18,13 +18,13 @@ _COLDEST = 1e-6
 
 
 class Sequence:
-    def __init__(self, decoder: Decoder, places: int, frequencies: int) -> None:
-        spec, ops = decoder.spec, decoder.ops
+    def __init__(self, decoder: Decoder, positions: Positions) -> None:
+        spec, ops, places = decoder.spec, decoder.ops, len(positions)
         zeros = partial(torch.zeros, device=ops.device)
         self._decoder = decoder
         self._device = ops.device
         self._caches = zeros(len(spec.blocks), 2, spec.kv_heads, places, spec.head_dim, dtype=ops.dtype)
-        self._rotary = zeros(places, 2, frequencies, dtype=torch.float32)
+        self.positions = positions
         self.logits = zeros(spec.vocabulary, dtype=torch.float32)
         self._token, self._place = zeros(1, dtype=torch.int64), zeros(1, dtype=torch.int64)
         """The newest token, which the next step reads, and its place."""
@@ -36,12 +36,9 @@ class Sequence:
         """How tokens are chosen. Each way has its own graph."""
         self._steps: dict[tuple[str, int], Replay] = {}
 
-    def set_positions(self, prompt: Prompt, start: int, stop: int) -> None:
-        self._rotary[start:stop] = rotary_table(prompt, start, stop, self._device)
-
     def prefill(self, inputs: list[Tensor], start: int) -> None:
         """Cache these places, and compute the logits after the last."""
-        self._decoder.score(self.logits, self._decoder.prefill(inputs, self._rotary, self._caches, start)[-1:])
+        self._decoder.score(self.logits, self._decoder.prefill(inputs, self.positions, self._caches, start)[-1:])
 
     def begin(self, length: int, sampling: Sampling) -> None:
         """Choose the token after a prompt of `length`, which has just been prefilled."""
@@ -70,7 +67,8 @@ class Sequence:
         self._token.fill_(token)
 
     def _step(self, span: int) -> None:
-        self._decoder.score(self.logits, self._decoder.step(self._token, self._rotary, self._caches, self._place, span))
+        x = self._decoder.step(self._token, self.positions, self._caches, self._place, span)
+        self._decoder.score(self.logits, x)
         self._choose()
 
     def step(self, place: int) -> None:

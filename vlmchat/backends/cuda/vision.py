@@ -12,15 +12,15 @@ from vlmchat.backends.cuda.device import upload
 from vlmchat.backends.cuda.layers import Heads, Normaliser
 from vlmchat.backends.cuda.loader import Loader
 from vlmchat.backends.cuda.matrix import Matrix
-from vlmchat.families.spec import Activation, Linear, Merge, Norm, Patches, Step, VisionSpec
+from vlmchat.families.spec import Activation, Floats, Linear, Merge, Norm, Patches, Pool, Step, VisionSpec
 
 Tile = dict[str, Tensor]
-"""The fields of `Patches` that are not `None`, on the device, each with a row for each patch or window."""
-_Stage = Matrix | Normaliser | Merge | Activation
+"""The arrays of `Patches` that are not `None`, on the device, each with a row for each patch or window."""
+_Stage = Matrix | Normaliser | Merge | Pool | Activation
 
 
 class Vision:
-    def __init__(self, spec: VisionSpec, loader: Loader) -> None:
+    def __init__(self, spec: VisionSpec, normalisation: Floats, loader: Loader) -> None:
         def stage(step: Step) -> _Stage:
             if isinstance(step, Linear):
                 return loader.matrix(step)
@@ -28,6 +28,7 @@ class Vision:
 
         self._spec = spec
         self._ops = loader.ops
+        self._scale, self._shift = upload(normalisation, loader.ops.device)
         self._embedding = loader.matrix(spec.patch_embedding)
         self._table = loader.tensor(spec.position_table).view(-1, spec.width) if spec.position_table else None
         self._class_token = loader.tensor(spec.class_token).view(1, -1) if spec.class_token else None
@@ -39,8 +40,9 @@ class Vision:
         self._taps = [(index, [stage(step) for step in steps]) for index, steps in spec.taps]
 
     def tile(self, patches: Patches) -> Tile:
+        """Of a tile that is not normalised yet."""
         device = self._ops.device
-        tile = {"values": upload(patches.values, device, self._ops.dtype)}
+        tile = {"values": self._values(patches)}
         if patches.table_rows is not None and patches.table_weights is not None:
             tile["table_rows"] = upload(patches.table_rows.T, device)
             tile["table_weights"] = upload(patches.table_weights.T, device)
@@ -48,9 +50,19 @@ class Vision:
             tile["angles"] = upload(patches.angles, device)
         if patches.windows is not None:
             tile["windows"] = upload(patches.windows, device)
-            places = np.argsort(patches.windows.ravel())[-len(patches.values) :]  # the padding sorts first
+            places = np.argsort(patches.windows.ravel())[-len(tile["values"]) :]  # the padding sorts first
             tile["places_in_windows"] = upload(places, device)
         return tile
+
+    def _values(self, patches: Patches) -> Tensor:
+        """`patches.values`, normalised. On the host that takes longer than the whole encoder takes on the card."""
+        levels = upload(patches.tile.transpose(1, 2, 0), self._ops.device)
+        pixels = torch.addcmul(self._shift, levels, self._scale).to(self._ops.dtype)
+        side, merge = patches.side, patches.merge
+        grid = pixels.view(len(pixels) // side // merge, merge, side, -1, merge, side, 3, 1).permute(
+            0, 3, 1, 4, 6, 7, 2, 5
+        )
+        return grid.expand(*grid.shape[:5], patches.frames, side, side).reshape(-1, self._embedding.inputs)
 
     def __call__(self, tile: Tile, depth: int | None = None) -> Tensor:
         """The features `[1 + taps, tokens, hidden]`. A `depth` of 1 takes the same memory in a fraction of the time."""
@@ -64,7 +76,7 @@ class Vision:
 
         def attend(windowed: bool, qkv: Tensor, heads: Heads) -> Tensor:
             q = ops.split(qkv, heads, rotary, cache, 0)
-            return _in_windows(q, cache, tile) if windowed else ops.attend(q, cache, len(q), causal=False)
+            return _in_windows(q, cache, tile) if windowed else ops.attend(q, cache, len(q))
 
         tapped: dict[int, Tensor] = {}
         for index, (block, layer) in enumerate(zip(self._spec.blocks, self._layers[:depth], strict=False)):
@@ -90,6 +102,8 @@ class Vision:
                     x = self._ops.norm(x, stage)
                 case Merge():
                     x = x.view(len(x) // stage.rows, -1)
+                case Pool():
+                    x = x.unflatten(0, (-1, stage.rows)).mean(1)
                 case _:
                     x = self._ops.activate(x, stage)
         return x

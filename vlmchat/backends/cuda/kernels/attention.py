@@ -30,16 +30,18 @@ def _block(keys, values, start, length, SIZE: tl.constexpr, PADDED: tl.constexpr
 
 
 @triton.jit
-def _absorb(state, q, block, start, last, scale):
-    """The running softmax `(top score, sum of weights, weighted values)` after one more block of places.
+def _absorb(state, q, block, start, first, last, scale):
+    """The running softmax `(top score, sum of weights, weighted values)` after the block of places from `start` on.
 
-    `last` is the last place that each query sees, or `None` when all see the whole block.
+    Each query sees the places from its `first` to its `last`. Either is `None` when it hides nothing.
     """
     top, total, mixed = state
     k, v = block
-    scores = tl.dot(q, tl.trans(k))
+    scores, place = tl.dot(q, tl.trans(k)), start + tl.arange(0, k.shape[0])[None, :]
+    if first is not None:  # a query may then see none of the block, and `_NOTHING * scale` would not cancel exactly
+        scores, scale = tl.where(place >= first, scores * scale, _NOTHING), 1.0
     if last is not None:
-        scores = tl.where(start + tl.arange(0, k.shape[0])[None, :] <= last, scores, _NOTHING)
+        scores = tl.where(place <= last, scores, _NOTHING)
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     weights, fading = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
     return new_top, total * fading + tl.sum(weights, 1), tl.dot(weights.to(v.dtype), v, mixed * fading[:, None])
@@ -52,8 +54,8 @@ def _empty(ROWS: tl.constexpr, PADDED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens", "places", "length"])
 def _attend(
-    y, queries, cache, tokens, places, length, scale,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, CAUSAL: tl.constexpr,
+    y, queries, cache, horizons, tokens, places, length, scale,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     first = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS  # the longest programs start first
@@ -63,30 +65,44 @@ def _attend(
     q = tl.load(queries + own, inside, 0.0)
     keys = cache + (head // (QUERIES // KEYS)).to(tl.int64) * places * SIZE
     values = keys + places.to(tl.int64) * KEYS * SIZE
-    if CAUSAL:
-        before = length - tokens
-        whole, end, last = (before + first) // BLOCK * BLOCK, tl.minimum(before + first + ROWS, length), before + token
+    before = length - tokens
+    if horizons is None:
+        whole, last, end = length // BLOCK * BLOCK, length - 1, length
     else:
-        whole, end, last = length // BLOCK * BLOCK, length, length - 1
-    state = _empty(ROWS, PADDED)
-    for start in range(0, whole, BLOCK):
-        state = _absorb(state, q, _block(keys, values, start, None, SIZE, PADDED, BLOCK), start, None, scale)
+        whole, last = (before + first) // BLOCK * BLOCK, tl.load(horizons + before + token, token < tokens, 0)
+        end = tl.max(last) + 1
+    # Only the blocks at the two ends are hidden from some of the queries.
+    state, begin, earliest = _empty(ROWS, PADDED), 0, before + token - WINDOW + 1 if WINDOW else None
+    if WINDOW:
+        begin = tl.minimum(tl.cdiv(tl.maximum(before + first + ROWS - WINDOW, 0), BLOCK) * BLOCK, whole)
+        for start in tl.range(tl.maximum(before + first - WINDOW + 1, 0) // BLOCK * BLOCK, begin, BLOCK, num_stages=1):
+            block = _block(keys, values, start, None, SIZE, PADDED, BLOCK)
+            state = _absorb(state, q, block, start, earliest, None, scale)
+    for start in range(begin, whole, BLOCK):
+        state = _absorb(state, q, _block(keys, values, start, None, SIZE, PADDED, BLOCK), start, None, None, scale)
     for start in tl.range(whole, end, BLOCK, num_stages=1):
-        state = _absorb(state, q, _block(keys, values, start, length, SIZE, PADDED, BLOCK), start, last, scale)
+        block = _block(keys, values, start, length, SIZE, PADDED, BLOCK)
+        state = _absorb(state, q, block, start, earliest, last, scale)
     tl.store(y + own, state[2] / state[1][:, None], inside)
 
 
-def attend(q: Tensor, cache: Tensor, length: int, causal: bool) -> Tensor:
+def attend(q: Tensor, cache: Tensor, length: int, horizons: Tensor | None, window: int | None) -> Tensor:
     assert q.is_contiguous() and cache.is_contiguous()
     (tokens, width), (_, key_heads, places, size) = q.shape, cache.shape
     # These blocks fit the 99 KiB of shared memory that consumer cards give a program.
     rows, block, warps, stages = (128, 64, 4, 3) if size <= 64 else (64, 64 if size <= 128 else 32, 4, 2)
     y = torch.empty_like(q)
     _attend[-(-tokens // rows), width // size](
-        y, q, cache, tokens, places, length, _scale(size), width // size, key_heads, size, padded(size), causal,
-        rows, block, num_warps=warps, num_stages=stages,
+        y, q, cache, horizons, tokens, places, length, _scale(size), width // size, key_heads, size, padded(size),
+        window, rows, block, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return y
+
+
+@triton.jit
+def _first_of(part, place, WINDOW: tl.constexpr, BLOCK: tl.constexpr):
+    """Where this part's first block starts. The part has work if that is before `place`."""
+    return (part - 1) * BLOCK + (tl.maximum(place - WINDOW + 1, 0) if WINDOW else 0)
 
 
 @triton.jit(do_not_specialize=["places"])
@@ -94,12 +110,13 @@ def _attend_part(
     mixes, weights, qkv, cache, rotary, place_pointer, places, scale,
     q_gain, q_eps, Q_SPAN: tl.constexpr, k_gain, k_eps, K_SPAN: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, HALF: tl.constexpr,
-    ROWS: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    WINDOW: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One key head's queries against one part of the cache. Part 0 is the new token, which it also stores."""
     let_next_start(OVERLAP)
     key_head, part = tl.program_id(0), tl.program_id(1)
-    place, first = tl.load(place_pointer).to(tl.int32), (part - 1) * BLOCK
+    place = tl.load(place_pointer).to(tl.int32)
+    first = _first_of(part, place, WINDOW, BLOCK)
     if first >= place:
         return
     keys = cache + key_head.to(tl.int64) * places * SIZE
@@ -125,11 +142,10 @@ def _attend_part(
         wait(OVERLAP)
         q = prepared(qkv, head[:, None], real[:, None], q_shares, q_eps, Q_SPAN, SIZE, PADDED, HALF)
         rounded = q.to(cache.dtype.element_ty)
-        state = _absorb(state, rounded, block, first, place - 1, scale)
+        state = _absorb(state, rounded, block, first, None, place - 1, scale)
         for start in tl.range(first + (PARTS - 1) * BLOCK, place, (PARTS - 1) * BLOCK, num_stages=1):
-            state = _absorb(
-                state, rounded, _block(keys, values, start, place, SIZE, PADDED, BLOCK), start, place - 1, scale
-            )
+            later = _block(keys, values, start, place, SIZE, PADDED, BLOCK)
+            state = _absorb(state, rounded, later, start, None, place - 1, scale)
     top, total, mixed = state
     tl.store(weights + (head * 2) * PARTS + part, top, real)
     tl.store(weights + (head * 2 + 1) * PARTS + part, total, real)
@@ -138,13 +154,14 @@ def _attend_part(
 
 @triton.jit
 def _join_parts(
-    y, mixes, weights, place_pointer,
+    y, mixes, weights, place_pointer, WINDOW: tl.constexpr,
     SIZE: tl.constexpr, PADDED: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     let_next_start(OVERLAP)
     head = tl.program_id(0)
     part, element = tl.arange(0, PARTS)[:, None], tl.program_id(1) * 16 + tl.arange(0, 16)[None, :]
-    used = (part - 1) * BLOCK < tl.load(place_pointer)
+    place = tl.load(place_pointer)
+    used = _first_of(part, place, WINDOW, BLOCK) < place
     wait(OVERLAP)
     tops = tl.load(weights + head * 2 * PARTS + part, used, _NOTHING)
     totals = tl.load(weights + (head * 2 + 1) * PARTS + part, used, 0.0)
@@ -156,7 +173,7 @@ def _join_parts(
 
 def settings() -> list[Setting]:
     """What is worth timing for `attend_next`, the likeliest first."""
-    shapes = (64, 32, 1), (32, 64, 4), (64, 64, 2), (16, 64, 4), (64, 64, 4), (128, 16, 1)
+    shapes = (64, 32, 2), (64, 32, 1), (32, 64, 4), (64, 64, 2), (16, 64, 4), (64, 64, 4), (64, 32, 4)
     return [{"parts": parts, "block": block, "warps": warps} for parts, block, warps in shapes]
 
 
@@ -171,9 +188,9 @@ def attend_next(
     _attend_part[heads.keys, parts](
         mixes, weights, qkv, cache, rotary, place, cache.shape[2], _scale(heads.size),
         *norm_arguments(heads.q_norm), *norm_arguments(heads.k_norm), heads.queries, heads.keys, heads.size, size,
-        rotary.shape[2], padded(heads.queries // heads.keys), parts, block, overlap,
+        rotary.shape[2], heads.window, triton.next_power_of_2(heads.queries // heads.keys), parts, block, overlap,
         num_warps=setting["warps"], launch_pdl=overlap,
     )  # fmt: skip
     _join_parts[heads.queries, size // 16](
-        y, mixes, weights, place, heads.size, size, parts, block, overlap, num_warps=1, launch_pdl=overlap
+        y, mixes, weights, place, heads.window, heads.size, size, parts, block, overlap, num_warps=1, launch_pdl=overlap
     )

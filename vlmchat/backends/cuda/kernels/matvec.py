@@ -1,7 +1,7 @@
 """One token through one matrix, with the norm before it and the bias, activation or residual sum after it.
 
 Decoding spends nearly all its time here, bound by reading the weights. A program owns a few rows; a thread reads 16
-bytes of each at a time and sums in float32.
+bytes of each at a time and sums in float32, or in integers within a group of packed weights.
 """
 
 import triton
@@ -17,10 +17,11 @@ from vlmchat.families.spec import Activation
 
 _SHAPES = {
     FULL: ((8, 4), (4, 8), (8, 8), (16, 8), (4, 4), (8, 2), (2, 4), (2, 8), (2, 1)),
-    8: ((8, 4), (8, 2), (4, 4), (8, 8), (4, 2), (8, 1), (2, 4), (16, 4)),
-    4: ((8, 2), (8, 4), (4, 2), (2, 4), (16, 4), (8, 1), (4, 4), (16, 2)),
+    8: ((8, 4), (4, 4), (8, 2), (8, 8), (16, 4), (8, 1), (4, 2)),
+    4: ((8, 2), (8, 4), (4, 2), (16, 2), (8, 1), (4, 4), (16, 4)),
 }
 """A program's rows and warps, by bits: those that won somewhere on an H200."""
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -59,26 +60,57 @@ def _tile(
 
 
 @triton.jit
+def _two_shorts(low, high):
+    """Two floats, rounded to int16, in one int32. Adding 1.5 * 2^23 leaves a float's integer in its lowest bits."""
+    low, high = (low + 12582912.0).to(tl.int32, bitcast=True), (high + 12582912.0).to(tl.int32, bitcast=True)
+    if _INTERPRETED:
+        both = low & 0xFFFF | high << 16
+    else:
+        both = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x5410;", "=r,r,r", [low, high], tl.int32, True, 1)
+    return both
+
+
+@triton.jit
+def _add_products(total, shorts, levels, HALF: tl.constexpr):
+    """`total` plus two int16 times the two bytes in the `lo` or `hi` half of `levels`, which is one instruction."""
+    if _INTERPRETED:
+        half = levels if HALF == "lo" else levels >> 16
+        total += (shorts << 16 >> 16) * (half & 255) + (shorts >> 16) * (half >> 8 & 255)
+    else:
+        instruction: tl.constexpr = "dp2a." + HALF + ".s32.u32 $0, $1, $2, $3;"
+        total = tl.inline_asm_elementwise(instruction, "=r,r,r,r", [shorts, levels, total], tl.int32, True, 1)
+    return total
+
+
+@triton.jit
 def _packed_products(
     words, pairs, x, gain, word, INPUTS: tl.constexpr, WORDS: tl.constexpr, BITS: tl.constexpr, THREADS: tl.constexpr
 ):
-    """Each thread's sums of weights times inputs, times 2^-49, and its sums of the inputs' squares.
+    """Each thread's sums of weights times inputs, and the inputs' squares.
 
-    Turning an integer into a float is too slow to keep up with memory. But a level that is masked where it lies, read
-    as a float32, is the subnormal `level * 2^(shift - 149)`, and GPUs multiply those exactly and at full speed.
+    Turning levels into floats is too slow to keep up with memory. So a thread rounds its 16 or 32 inputs to int16, in
+    units of 1/32767 of their largest, and multiplies the levels as they lie.
     """
-    products = tl.zeros(words.shape, tl.float32)
-    sums, squares = tl.zeros(word.shape, tl.float32), tl.zeros(word.shape, tl.float32)
+    planes, squares, largest = (), tl.zeros(word.shape, tl.float32), tl.full(word.shape, 1e-30, tl.float32)
     for plane in tl.static_range(32 // BITS):
         column = plane * WORDS + word
         inputs, squared = _inputs(x, gain, column, (word < WORDS) & (column < INPUTS))
-        half = words if plane * BITS < 16 else words >> 16
-        levels = (half & (((1 << BITS) - 1) << plane * BITS % 16)).to(tl.float32, bitcast=True)
-        products += levels * (inputs * 2.0 ** (100 - plane * BITS % 16))
-        sums += inputs
+        planes += (inputs,)  # type: ignore[assignment]  # Triton takes no annotation for a tuple
         squares += squared
+        largest = tl.maximum(largest, tl.abs(inputs))
+    unit = tl.max(tl.reshape(largest, (1, THREADS, 4)), 2) * (1 / 32767)
+    factor = tl.reshape(tl.broadcast_to((1 / unit)[:, :, None], (1, THREADS, 4)), word.shape)
+    products, sums = tl.zeros(words.shape, tl.int32), tl.zeros(word.shape, tl.int32)
+    ones = tl.full(word.shape, 0x01010101, tl.int32)
+    IN_BYTE: tl.constexpr = 8 // BITS
+    for n in tl.static_range(IN_BYTE):
+        levels = words if BITS == 8 else words >> 4 * n & 0x0F0F0F0F
+        low = _two_shorts(planes[n] * factor, planes[n + IN_BYTE] * factor)
+        high = _two_shorts(planes[n + 2 * IN_BYTE] * factor, planes[n + 3 * IN_BYTE] * factor)
+        products = _add_products(_add_products(products, low, levels, "lo"), high, levels, "hi")
+        sums = _add_products(_add_products(sums, low, ones, "lo"), high, ones, "hi")
     step, lowest = step_and_lowest(pairs)
-    return _by_thread(products, THREADS) * step + _by_thread(sums, THREADS) * 2.0**-49 * lowest, squares
+    return (_by_thread(products, THREADS) * step + _by_thread(sums, THREADS) * lowest) * unit, squares
 
 
 @triton.jit
@@ -115,7 +147,7 @@ def _matvec(
         squares += _by_thread(squared, THREADS)
         tile, pairs = _tile(values, scales, left, start + BLOCK, LENGTH, GROUPS, ROWS, BLOCK, THREADS)
 
-    result = tl.sum(sums, 1) * (1.0 if scales is None else 2.0**49)
+    result = tl.sum(sums, 1)
     if gain is not None:
         result *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
     result += offset

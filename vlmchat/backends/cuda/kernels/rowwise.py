@@ -1,10 +1,12 @@
-"""Kernels that pass over rows once: activations, and the unpacking of weights."""
+"""Kernels that pass over rows once: activations, norms, and the unpacking of weights."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from vlmchat.backends.cuda.kernels.overlap import let_next_start, wait
+from vlmchat.backends.cuda.layers import Normaliser
 from vlmchat.backends.cuda.matrix import Matrix
 from vlmchat.families.spec import Activation
 
@@ -44,6 +46,25 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     y = x.new_empty(tokens, width)
     _activate[tokens, -(-width // 1024)](y, x, width, activation, gated, 1024)
     return y
+
+
+@triton.jit
+def _add_norm(total, x, gain, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr):
+    let_next_start(OVERLAP)
+    column = tl.arange(0, PADDED)
+    own, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    gains = tl.load(gain + column, inside).to(tl.float32)
+    wait(OVERLAP)
+    values, before = tl.load(x + own, inside, 0.0).to(tl.float32), tl.load(total + own, inside)
+    tl.store(total + own, before + values * gains * tl.rsqrt(tl.sum(values * values) / WIDTH + eps), inside)
+
+
+def add_norm(total: Tensor, x: Tensor, norm: Normaliser, overlap: bool) -> None:
+    assert total.is_contiguous() and x.is_contiguous() and not norm.centred
+    tokens, width = x.shape
+    _add_norm[tokens,](
+        total, x, norm.gain, norm.eps, width, triton.next_power_of_2(width), overlap, num_warps=8, launch_pdl=overlap
+    )
 
 
 @triton.jit
