@@ -71,3 +71,9 @@ def human_duration(seconds: float) -> str:
         return f"{minutes} min {rest} s" if minutes else f"{rest} s"
     hours, rest = divmod(minutes, 60)
     return f"{hours} h {rest} min" if hours < 48 else f"{hours // 24} days"
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """Puts `scan2` before `scan10`."""
+    parts = re.split(r"([0-9]+)", name.casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name

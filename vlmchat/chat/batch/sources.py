@@ -9,7 +9,7 @@ from pathlib import Path
 from vlmchat.errors import InputError
 from vlmchat.events import Notice, Report
 from vlmchat.pictures.formats import SUFFIXES
-from vlmchat.plain import counted, one_line
+from vlmchat.plain import counted, natural_order, one_line
 
 
 def identity(file: str) -> str:
@@ -51,7 +51,7 @@ def _expand(argument: str) -> Iterator[tuple[Path, bool]]:
     matches = [argument] if named else glob.glob(pattern, recursive=True)  # noqa: PTH207 - it may be absolute
     if not matches:
         raise InputError(f"There is no such file or folder: {one_line(argument)}.", "Check the path or the pattern.")
-    for match in sorted(matches, key=_natural):
+    for match in sorted(matches, key=natural_order):
         if os.path.isdir(match):  # noqa: PTH112 - never raises
             yield from _walk(Path(match), set())
         else:
@@ -64,7 +64,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[tuple[Path, bool]]:
         return
     visited.add(real)
     try:
-        children = sorted(folder.iterdir(), key=lambda child: _natural(child.name))
+        children = sorted(folder.iterdir(), key=lambda child: natural_order(child.name))
     except OSError:
         yield folder, True
         return
@@ -79,9 +79,3 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[tuple[Path, bool]]:
 
 def _is_picture(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
-
-
-def _natural(name: str) -> tuple[list[str | int], str]:
-    """Puts `scan2` before `scan10`."""
-    parts = re.split(r"([0-9]+)", name.casefold())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
