@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.gpu import backend, reference
-from benchmarks.gpu.models import MODELS
+from benchmarks.gpu.models import MODELS, USUAL
 from vlmchat import machine
 from vlmchat.backends.cuda.build import TUNING_S
 
@@ -54,6 +54,7 @@ def compared(ours: dict, weights: str, theirs: dict, card: dict) -> dict:
     }
     if "first_token_s" in theirs:
         found["first_token_speedup"] = theirs["first_token_s"] / ours["first_token_s"]
+        found["resized_first_token_speedup"] = theirs["resized_first_token_s"] / ours["resized_first_token_s"]
     if "compiled_tokens_per_s" in theirs:
         found["speedup_over_compiled"] = ours["tokens_per_s"] / theirs["compiled_tokens_per_s"]
     return found
@@ -99,7 +100,7 @@ def run(options, scratch: Path, results: dict) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, required=True)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=USUAL)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--tuning-s", type=float, default=TUNING_S, help="the time limit of each engine's tuning")
     options = parser.parse_args()

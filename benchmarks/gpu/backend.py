@@ -24,6 +24,7 @@ CONTEXT = 4096
 LONG_PROMPT = 8192
 TOKENS = 256
 GREEDY = Sampling(TOKENS, temperature=0.0)
+ONE_TOKEN = Sampling(1, temperature=0.0)
 
 
 def _target(name: str, folder: Path, weights: str) -> Target:
@@ -71,13 +72,14 @@ def _running_ahead_changes_nothing(runner, request) -> bool:
 
 
 def _bytes_a_token(runner, prompt_tokens: int) -> int:
-    """The decoder's matrices, and the cache as it is halfway through the answer."""
+    """The decoder's matrices, and what it sees of the cache halfway through the answer."""
     spec = runner.family.decoder
-    place_bytes = len(spec.blocks) * 2 * spec.kv_heads * spec.head_dim * 2
+    held = prompt_tokens + TOKENS // 2
+    places = sum(min(held, block.sliding_window or held) for block in spec.blocks)
     layers = sum(
         layer.qkv.nbytes + layer.out.nbytes + layer.up.nbytes + layer.down.nbytes for layer in runner.decoder.layers
     )
-    return layers + runner.decoder.head.nbytes + place_bytes * (prompt_tokens + TOKENS // 2)
+    return layers + runner.decoder.head.nbytes + places * 2 * spec.kv_heads * spec.head_dim * 2
 
 
 def _compiled_kernels() -> int:
@@ -90,9 +92,11 @@ def measure(name: str, folder: Path, weights: str) -> dict:
         found = {"load_s": time.perf_counter() - started}
         family, requests = runner.family, [models.request(runner.family, model, seed) for seed in range(2, 17)]
         sampled = Sampling(TOKENS, temperature=0.7, top_k=20, top_p=0.8, seed=0)
-        firsts = [answer(runner, request, Sampling(1, temperature=0.0))[0] for request in requests[:9]]
+        firsts = [answer(runner, request, ONE_TOKEN)[0] for request in requests[:9]]
+        resized = [models.request(family, model, seed, resized=True) for seed in range(20, 29)]
         found |= {
             "first_token_s": median(firsts),
+            "resized_first_token_s": median(answer(runner, request, ONE_TOKEN)[0] for request in resized),
             "very_first_token_s": firsts[0],
             "tokens_per_s": median(answer(runner, request, GREEDY)[1] for request in requests[9:12]),
             "sampled_tokens_per_s": median(answer(runner, request, sampled)[1] for request in requests[12:14]),

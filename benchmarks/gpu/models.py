@@ -78,7 +78,38 @@ MODELS = {
             "preprocessor_config": {"size": {"shortest_edge": 65536, "longest_edge": 16777216}},
         },
     ),
+    "gemma3-4b": Model(
+        "gemma3",
+        side=896,
+        prompt_tokens=1280,  # more than the window
+        published={
+            "config": {
+                "mm_tokens_per_image": 256,
+                "text_config": {
+                    "hidden_size": 2560,
+                    "intermediate_size": 10240,
+                    "num_hidden_layers": 34,
+                    "head_dim": 256,
+                    "query_pre_attn_scalar": 256,
+                    "sliding_window": 1024,
+                    "rms_norm_eps": 1e-6,
+                    "vocab_size": 262208,
+                },
+                "vision_config": {
+                    "hidden_size": 1152,
+                    "intermediate_size": 4304,
+                    "num_hidden_layers": 27,
+                    "num_attention_heads": 16,
+                    "image_size": 896,
+                    "patch_size": 14,
+                },
+            },
+            "preprocessor_config": {"size": {"height": 896, "width": 896}},
+            "processor_config": {"image_seq_length": 256},
+        },
+    ),
 }
+USUAL = ["llava-1.5-7b", "qwen3-vl-2b"]
 
 
 def _merged(old, new):
@@ -112,7 +143,7 @@ def write(model: Model, folder: Path, device: str = "cuda"):
     with torch.device(device), torch.no_grad():
         network = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
         for parameter in network.parameters():
-            if parameter.ndim == 1:  # gains of 1 and biases of 0 would hide mistakes
+            if parameter.ndim == 1 or not parameter.any():  # gains of 1 and weights of 0 would hide mistakes
                 parameter += 0.05 * torch.randn_like(parameter)
     kept = {file: file.read_bytes() for file in folder.glob("*config.json")}
     network.save_pretrained(folder, max_shard_size="5GB")
@@ -125,11 +156,15 @@ def picture(side: int, seed: int) -> Picture:
     return Picture.of(side, side, np.random.default_rng(seed).bytes(side * side * 3))
 
 
-def request(family, model: Model, seed: int, tokens: int = 0) -> Request:
-    """A picture that no other seed has, and as many words as make the prompt this long."""
+def request(family, model: Model, seed: int, tokens: int = 0, resized: bool = False) -> Request:
+    """A picture that no other seed has, and as many words as make the prompt this long.
+
+    The picture has the size that the encoder takes, or with `resized` is a little larger.
+    """
+    pictures = (picture(model.side + 8 * resized, seed),)
 
     def asking(words):
-        return Request((Turn("user", "a" + " cat" * words, (picture(model.side, seed),)),), detail="high")
+        return Request((Turn("user", "a" + " cat" * words, pictures),), detail="high")
 
     return asking((tokens or model.prompt_tokens) - len(family.prompt(asking(0), "cuda")))
 

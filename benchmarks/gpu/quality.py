@@ -13,10 +13,11 @@ import torch
 from benchmarks.cpu import accuracy
 from vlmchat.backends.base import Job
 from vlmchat.backends.check import Trace, compare, trace
-from vlmchat.backends.cuda.decoder import Decoder, embed, rotary_table
+from vlmchat.backends.cuda.decoder import Decoder, embed
 from vlmchat.backends.cuda.engine import Engine
 from vlmchat.backends.cuda.loader import Loader
 from vlmchat.backends.cuda.packing import pack_weights
+from vlmchat.backends.cuda.positions import Positions
 from vlmchat.backends.cuda.runner import CudaRunner
 from vlmchat.families import open_family
 from vlmchat.models import catalogue, download
@@ -30,7 +31,7 @@ def forced(runner: CudaRunner, decoder: Decoder, request, tokens: list[int]) -> 
     encode = partial(runner.encoder.encode, Job(prompt, Sampling()))
     inputs = embed(ops, decoder.embedding, prompt, 0, len(prompt), encode)
     caches = torch.empty(len(spec.blocks), 2, spec.kv_heads, len(prompt), spec.head_dim)
-    x = decoder.prefill(inputs, rotary_table(prompt, 0, len(prompt), ops.device), caches, 0)[-len(tokens) :]
+    x = decoder.prefill(inputs, Positions.of(prompt, ops.device), caches, 0)[-len(tokens) :]
     return Trace(tokens, list(ops.linear(x, decoder.head, decoder.last_norm).numpy()), 0.0, 0.0)
 
 

@@ -41,6 +41,8 @@ def _logits(network, family, requests):
         inputs["pixel_values"] = inputs["pixel_values"].to(network.dtype)
         if prompt.positions is not None:
             inputs["mm_token_type_ids"] = (ids == family.picture_token).int()
+        if prompt.mutual:
+            inputs["token_type_ids"] = (ids == family.picture_token).int()
         rows.append(network(ids, **inputs, logits_to_keep=len(models.FORCED_ANSWER)).logits[0].float().cpu())
     return torch.cat(rows).numpy()
 
@@ -55,16 +57,19 @@ class _Transformers:
         self.processor = AutoProcessor.from_pretrained(folder)
         request = models.request(self.family, self.model, 1)
         self.text, self.image = self.family.render(request), to_image(request.turns[0].pictures[0])
+        self.resized = to_image(models.request(self.family, self.model, 1, resized=True).turns[0].pictures[0])
 
-    def prepare(self):
-        inputs = self.processor(images=self.image, text=self.text, return_tensors="pt").to("cuda", self.network.dtype)
+    def prepare(self, resized: bool = False):
+        image, opened = self.resized if resized else self.image, self.family.text.opens(self.text)
+        inputs = self.processor(images=image, text=self.text, add_special_tokens=not opened, return_tensors="pt")
+        inputs = inputs.to("cuda", self.network.dtype)
         assert inputs["input_ids"].shape[1] == self.model.prompt_tokens
         return inputs
 
-    def seconds(self, tokens: int, inputs=None, **options) -> float:
+    def seconds(self, tokens: int, inputs=None, resized: bool = False, **options) -> float:
         """Without `inputs`, the processor's time is included."""
         options |= {"do_sample": False, "min_new_tokens": tokens, "max_new_tokens": tokens}
-        return _seconds(lambda: self.network.generate(**(inputs or self.prepare()), **options))
+        return _seconds(lambda: self.network.generate(**(inputs or self.prepare(resized)), **options))
 
     def tokens_per_s(self, **options) -> float:
         inputs = self.prepare()
@@ -101,5 +106,6 @@ def time_eager(name: str, folder: Path) -> dict:
     return {
         "eager_tokens_per_s": theirs.tokens_per_s(),
         "first_token_s": median(theirs.seconds(1) for _ in range(9)),
+        "resized_first_token_s": median(theirs.seconds(1, resized=True) for _ in range(9)),
         "first_token_without_processor_s": median(theirs.seconds(1, inputs) for _ in range(9)),
     }

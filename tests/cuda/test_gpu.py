@@ -12,6 +12,7 @@ from tests.cuda.running import ON_GPU, asking, built, distance, loaded, logits, 
 from tests.drawing import sign
 from tests.tiny import TUNED, tiny_folder
 from vlmchat.errors import VlmchatError
+from vlmchat.models import engines
 from vlmchat.request import Turn
 
 torch = pytest.importorskip("torch")
@@ -42,6 +43,13 @@ def test_the_paths_of_lesser_machines_agree_with_the_cpu(capability, compiler, t
     assert getattr(runner.ops, "overlap", None) is (False if capability == (8, 6) else None)
     assert runner.ops.dtype == (torch.float16 if capability == (7, 5) else torch.bfloat16)
     assert_agrees_with_the_cpu(runner, tiny_folder("qwen3_vl"), tmp_path)
+
+
+def test_a_model_that_overflows_float16_keeps_bfloat16_on_an_old_card(tmp_path, monkeypatch):
+    monkeypatch.setattr("vlmchat.backends.cuda.device._capability", lambda device: (7, 5))
+    runner = built(tiny_folder("gemma3"), tmp_path, "cuda")
+    assert runner.ops.dtype == torch.bfloat16
+    assert_agrees_with_the_cpu(runner, tiny_folder("gemma3"), tmp_path)
 
 
 def test_garbage_that_holds_a_graph_does_not_break_a_capture():
@@ -109,4 +117,6 @@ def test_ask_builds_answers_and_later_compiles_nothing(tmp_path, home, monkeypat
     answer, kernels = ask("What is it?")
     assert (answer["backend"], answer["usage"]["completion_tokens"]) == ("cuda", 9)
     assert answer["text"] and kernels
+    (engine,) = engines.installed()
+    assert all(kernel.is_relative_to(engines.kernel_cache(engine.key)) for kernel in kernels)
     assert ask("And what is on the sign near the red barn?")[1] == kernels

@@ -162,8 +162,8 @@ def test_heads_are_normalised_turned_and_cached(fused, name, turned):
         (96, 70, 205, range(0), None),
         (128, 1, 64, range(0), None),
         (72, 129, 129, None, None),
-        (96, 150, 200, range(60, 190), None),
-        (256, 150, 200, range(100, 130), 20),
+        (96, 130, 140, range(20, 135), None),
+        (256, 70, 120, range(60, 90), 20),
         (96, 70, 330, range(0), 200),
     ],
 )

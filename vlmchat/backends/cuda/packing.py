@@ -100,9 +100,7 @@ def _calibration(family: TunedFamily, packer: _Packer) -> list[tuple[list[Tensor
         prompt = family.prompt(request, ops.device.type)
         inputs = embed(ops, table, prompt, 0, len(prompt), partial(encoder.encode, Job(prompt, Sampling())))
         assert inputs
-        positions = Positions(prompt, len(prompt), ops.device)
-        positions.fill(prompt, 0, len(prompt))
-        samples.append((inputs, positions))
+        samples.append((inputs, Positions.of(prompt, ops.device)))
     return samples
 
 

@@ -17,6 +17,12 @@ class Positions:
         self._rotary = torch.zeros(len(self._kinds), places, 2, len(example.rotary.frequencies), device=device)
         self.horizons = torch.arange(places, dtype=torch.int32, device=device)
 
+    @classmethod
+    def of(cls, prompt: Prompt, device: torch.device) -> "Positions":
+        positions = cls(prompt, len(prompt), device)
+        positions.fill(prompt, 0, len(prompt))
+        return positions
+
     def __len__(self) -> int:
         return len(self.horizons)
 

@@ -173,7 +173,7 @@ def _join_parts(
 
 def settings() -> list[Setting]:
     """What is worth timing for `attend_next`, the likeliest first."""
-    shapes = (64, 32, 2), (64, 32, 1), (32, 64, 4), (64, 64, 2), (16, 64, 4), (64, 64, 4), (64, 32, 4)
+    shapes = (64, 32, 2), (64, 32, 1), (32, 64, 4), (32, 32, 2), (32, 32, 1), (64, 64, 4), (64, 32, 4)
     return [{"parts": parts, "block": block, "warps": warps} for parts, block, warps in shapes]
 
 

@@ -17,8 +17,8 @@ from vlmchat.families.spec import Activation
 
 _SHAPES = {
     FULL: ((8, 4), (4, 8), (8, 8), (16, 8), (4, 4), (8, 2), (2, 4), (2, 8), (2, 1)),
-    8: ((8, 4), (4, 4), (8, 2), (8, 8), (16, 4), (8, 1), (4, 2)),
-    4: ((8, 2), (8, 4), (4, 2), (16, 2), (8, 1), (4, 4), (16, 4)),
+    8: ((8, 4), (4, 4), (8, 2), (8, 8), (4, 8), (16, 4), (8, 1), (8, 16)),
+    4: ((8, 2), (8, 4), (4, 2), (8, 1), (16, 1), (8, 8), (16, 2), (4, 8)),
 }
 """A program's rows and warps, by bits: those that won somewhere on an H200."""
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -162,7 +162,7 @@ def _matvec(
 def settings(matrix: Matrix) -> list[Setting]:
     """What is worth timing for this matrix, the likeliest first."""
     threads = -(-matrix.values.shape[1] // (8 if matrix.bits == FULL else 4))
-    return [{"rows": rows, "warps": warps} for rows, warps in _SHAPES[matrix.bits] if 32 * warps <= max(threads, 32)]
+    return [{"rows": rows, "warps": warps} for rows, warps in _SHAPES[matrix.bits] if 16 * warps < max(threads, 32)]
 
 
 def matvec(
