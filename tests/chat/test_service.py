@@ -125,6 +125,17 @@ async def test_cancelling_stops_the_model_and_touches_no_other_request(scripted,
     assert asked(scripted) == ["first", "kept"]
 
 
+async def test_a_host_that_goes_without_a_word_stops_the_model(scripted, service):
+    await gather(service.load(scripted.choice))  # It keeps the worker, whose end would stop the model too.
+    scripted.set(hold=3)
+    async with ChatService() as other:
+        running = other.answer(scripted.choice, question("?"))
+        await until(running, lambda event: isinstance(event, Text))
+        await scripted.until("held")
+    assert (await scripted.until("ended"))["tokens"] == 3
+    await running.aclose()
+
+
 async def test_rows_run_together_and_a_person_goes_before_them(scripted, service):
     scripted.set(batch_size=4, hold=1)
     first = service.answer(scripted.choice, question("first"))
@@ -139,6 +150,22 @@ async def test_rows_run_together_and_a_person_goes_before_them(scripted, service
     await asyncio.gather(gather(first), gather(person))
     assert asked(scripted)[:2] == ["first", "person"]
     assert [entry["count"] for entry in scripted.seen("together")] == [4]
+
+
+async def test_rows_that_wait_together_are_each_answered_by_their_own_model(scripted, service, tmp_path):
+    other = Choice(str(write_tiny("smolvlm", tmp_path / "other")))
+    await gather(service.build(other))
+    scripted.set(batch_size=4, hold=1)
+    first = service.answer(scripted.choice, question("first"))
+    await until(first, lambda event: isinstance(event, Text))
+    choices, rows = [scripted.choice, other, scripted.choice], []
+    for count, choice in enumerate(choices, 2):
+        rows.append(asyncio.create_task(gather(service.answer(choice, question("row"), background=True))))
+        await requests_held(count)
+    scripted.set(hold=None)
+    await gather(first)
+    assert [reply.ready.model for reply in await asyncio.gather(*rows)] == [choice.model for choice in choices]
+    assert [entry["count"] for entry in scripted.seen("together")] == [2]
 
 
 async def requests_held(count):

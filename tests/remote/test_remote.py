@@ -18,7 +18,7 @@ from vlmchat.backends.remote.address import Address
 from vlmchat.chat.service import ChatService
 from vlmchat.cli.main import main
 from vlmchat.errors import InputError, VlmchatError
-from vlmchat.events import Text
+from vlmchat.events import Notice, Text
 from vlmchat.pictures.load import load_bytes
 from vlmchat.request import Choice, Request, Sampling, Turn
 from vlmchat.server import app
@@ -92,10 +92,14 @@ async def test_a_proxy_does_not_get_what_is_meant_for_this_machine(server, monke
 
 async def test_detail_limits_the_pixels_that_are_sent(server):
     page = replace(as_picture(Image.new("RGB", (4000, 100))), document=True)
-    for detail, width in {"low": 512, "auto": 2048, "high": 4000}.items():
-        reply = await ask(server.choice, Request((Turn("user", "?", (page,)),), detail=detail))
-        assert sent_picture(server.bodies[-1]).width == width
-        assert any("Small print" in notice for notice in reply.notices) == (detail == "auto")
+    async with ChatService() as service:  # One for all, since it keeps what it has encoded.
+        for detail, width in {"low": 512, "auto": 2048, "high": 4000}.items():
+            request = Request((Turn("user", "?", (page,)),), detail=detail)
+            notices = [
+                event.text async for event in service.answer(server.choice, request) if isinstance(event, Notice)
+            ]
+            assert sent_picture(server.bodies[-1]).width == width
+            assert any("Small print" in notice for notice in notices) == (detail == "auto")
 
 
 async def test_a_schema_is_shown_passed_on_and_checked(server):

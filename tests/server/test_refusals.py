@@ -10,8 +10,11 @@ from tests.scripted.fixtures import vlmchat
 from tests.server.running import data_url, listening, serving, user
 from tests.tiny import write_tiny
 from vlmchat.errors import InputError, VlmchatError
+from vlmchat.events import Ready
 from vlmchat.models import store
+from vlmchat.request import Choice
 from vlmchat.server import app, asking, completions
+from vlmchat.server.offer import Offer
 
 ROUTE = "/v1/chat/completions"
 ASKED = {"messages": [user("?")]}
@@ -86,6 +89,14 @@ async def test_nothing_that_a_request_names_is_fetched_or_opened(scripted, tmp_p
             assert str(folder) in [entry["id"] for entry in (await client.get("/v1/models")).json()["data"]]
             await client.post(ROUTE, json=ASKED | {"model": str(folder)})
             assert scripted.seen()[0]["model"] == str(folder)
+
+
+def test_what_was_allowed_for_the_served_model_is_not_allowed_for_the_others(tmp_path):
+    other = str(write_tiny("smolvlm", tmp_path / "other"))
+    store.remember(store.find(other))
+    offer = Offer(Choice("mine", trust_remote_code=True, force=True), Ready("mine", "onnx", "cpu", "8bit", 100, 0))
+    assert offer.find("mine")[1] == Choice("mine", offline=True, trust_remote_code=True, force=True)
+    assert offer.find(other)[1] == Choice(other, offline=True)
 
 
 async def test_host_origin_and_key_are_checked(scripted):
