@@ -62,7 +62,9 @@ def check(schema: dict[str, Any]) -> list[Notice]:
     try:
         kind.check_schema(schema)
     except SchemaError as error:
-        raise InputError(f"The schema is wrong at {error.json_path}: {error.message}.", "Correct it.") from error
+        # Where several forms are allowed, as for `type`, only the error of each form says what would be right.
+        inner = max(error.context or [error], key=lambda each: len(each.absolute_path))
+        raise InputError(f"The schema is wrong at {inner.json_path}: {inner.message}.", "Correct it.") from error
     if schema and not schema.keys() & kind.VALIDATORS.keys():
         raise InputError("This JSON has no schema keyword, so it would allow anything.", f"Write it like {_EXAMPLE}")
     problem = grammar(schema)[1]
