@@ -157,7 +157,9 @@ def _values(text: str, path: Path) -> dict[str, Any]:
 def _syntax_error(text: str, path: Path, error: tomllib.TOMLDecodeError) -> InputError:
     number = re.search(r"line (\d+)", str(error))
     line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
-    if "\\" in line:
+    if "\xa0" in re.split("[\"']", line)[0]:
+        hint = "It holds a no-break space, as text copied from a web page does. Type the line again."
+    elif "\\" in line:
         hint = r"Put a path with backslashes in single quotes, as in model = 'C:\models\mine'."
     else:
         hint = 'Give each key once, and text in straight quotes, as in detail = "low".'
@@ -197,7 +199,7 @@ def checked(key: str, value: object, where: str) -> Any:
         raise wrong("Use text in quotes.")
     if key == "device":
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", word):
-            raise wrong(_suggestion(word, ("auto", "cpu", "cuda", "cuda:1", "mps")))
+            raise wrong("Use auto, cpu, cuda for an NVIDIA GPU (cuda:1 for the second), or mps for Apple's.")
         return word
     return {"system": value, "theme": word}.get(key, value.strip())
 

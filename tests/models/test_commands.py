@@ -59,6 +59,12 @@ def test_from_nothing_to_an_engine_and_back():
     assert listed() == {}
 
 
+def test_pull_says_how_to_use_a_model_that_is_not_the_default(hub):
+    hub.publish("acme/second", tiny_folder("smolvlm"))
+    assert " -m " not in run("pull", TINY).stderr
+    assert "-m acme/second" in run("pull", "acme/second").stderr
+
+
 def test_no_command_asks_the_hub_about_a_model_on_disk(hub, script, tmp_path):
     script.set(answer="Garden.")
     run("pull", TINY)

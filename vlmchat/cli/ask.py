@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 @click.option("-q", "--question", help="The question. Every argument is then a file.")
 @click.option("--clipboard", is_flag=True, help="Attach the picture on the clipboard.")
 @click.option("--screenshot", is_flag=True, help="Attach the newest screenshot.")
-@click.option("--pages", metavar="1-3", help="The pages of a PDF or TIFF, such as 2, 1,4-6 or all.")
-@click.option("--crop", metavar="X,Y,W,H", help="A region, in the upright picture's pixels.")
+@click.option("--pages", metavar="1-3", help="The pages of each PDF or TIFF, such as 2, 1,4-6 or all.")
+@click.option("--crop", metavar="X,Y,W,H", help="A region of each picture, in its upright pixels.")
 @detail_option
 @click.option("-s", "--system", help="A system prompt.")
-@click.option("-c", "--continue", "continuing", is_flag=True, help="Go on with the last chat.")
+@click.option("-c", "--continue", "continuing", is_flag=True, help="Go on with the last stored chat.")
 @click.option("--think/--no-think", default=None, help="Let the model reason first. That is shown on stderr.")
 @schema_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object with the answer and its figures.")

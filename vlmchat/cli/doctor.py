@@ -177,7 +177,9 @@ def describe(findings: Findings) -> str:
             for row in [
                 (
                     each["name"],
-                    f"not on {each['device']}: {each['problem']}" if each["problem"] else f"works on {each['device']}",
+                    f"cannot run on {each['device']}: {each['problem']}"
+                    if each["problem"]
+                    else f"works on {each['device']}",
                 ),
                 *(("", remark) for remark in each["remarks"]),
             ]

@@ -17,7 +17,8 @@ from vlmchat.plain import human_size, one_line
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def _default_name() -> str:
+def default_name() -> str:
+    """Of the installed model that answers when none is named; empty if there is none."""
     with suppress(VlmchatError):
         model = store.find(default_choice().model)
         return model.name if model else ""
@@ -64,6 +65,8 @@ def _list_catalogue(present: list[Summary], default: str, as_json: bool) -> None
         rows.append([one_line(each or "") for each in (name, *facts)])
     print_table(rows)
     notice(f"The best choice for this machine is {best}. `vlmchat show NAME` gives the numbers for any model.")
+    if not all(verdict.backend for verdict in verdicts.values()):
+        notice("For those with no back end here, `vlmchat doctor` says what to install.")
 
 
 def _fit(verdict: fit.Verdict | None) -> dict[str, Any]:
@@ -77,7 +80,7 @@ def ls(everything: bool, as_json: bool) -> None:
     """List the models on this machine, with their engines."""
     with Reporter() as report:
         present = overview.on_disk(report)
-    default = _default_name()
+    default = default_name()
     if everything:
         _list_catalogue(present, default, as_json)
     elif as_json:
@@ -131,7 +134,7 @@ def _describe(name: str) -> tuple[Summary, dict[str, Any]]:
             known, verdict = _running(model)
             facts |= known
     how = {key: getattr(verdict, key) if verdict.backend else None for key in ("backend", "device", "weights")}
-    return summary, facts | how | _fit(verdict) | {"default": summary.name == _default_name()}
+    return summary, facts | how | _fit(verdict) | {"default": summary.name == default_name()}
 
 
 @click.command()

@@ -1,12 +1,14 @@
 """`vlmchat pull`, `build` and `rm`."""
 
 import asyncio
+import shlex
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
+from vlmchat.cli.listing import default_name
 from vlmchat.cli.options import backend_options, complete_models
 from vlmchat.cli.output import Reporter, notice
 from vlmchat.errors import InputError, VlmchatError
@@ -72,6 +74,8 @@ def pull(choice: Choice, update: bool) -> None:
             check(model.folder)
             store.remember(model)
     notice(f"{model.name} is ready: {human_size(model.size_bytes)}, revision {model.revision[:7]}.")
+    if model.name != default_name():
+        notice(f"Use it with -m {shlex.quote(model.name)}, or choose it in the app to make it the default.")
 
 
 async def build_engine(choice: Choice, *, again: bool = False, check: bool = False) -> None:

@@ -94,7 +94,7 @@ _BACKEND = (
     ),
     click.option("--device", metavar="DEVICE", callback=_device, help="cpu, cuda, cuda:1 or mps."),
     click.option("--weights", type=click.Choice(get_args(Weights), False), help="Precision; full is unquantised."),
-    click.option("--url", metavar="URL", help="The server of the remote back end, which then receives the pictures."),
+    click.option("--url", metavar="URL", help="Send the question and its pictures to this server."),
     click.option("--offline", is_flag=True, default=None, help="Never use the network."),
     click.option(
         "--force", is_flag=True, default=None, help="Go on although the model seems too big for this machine."

@@ -60,7 +60,7 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     limit = max(columns, sum(widths[:-1]) + 2 * len(widths) + 20)
     for row in cells:
         line = "  ".join(map(str.ljust, row, widths)).rstrip()
-        print(line[: limit - 3] + "..." if columns and len(line) > limit else line)
+        print(line[: limit - 3] + "..." if columns and len(line) > limit else line, flush=True)
 
 
 class Reporter:
