@@ -18,6 +18,8 @@ from vlmchat.request import Choice
 EXIT_LINE = "Exit status "
 # Only a parent learns an exit status, and a warm worker outlives its starter. A shell stays to write it in the log.
 _WATCHER = ("/bin/sh", "-c", f'"$@"; echo "{EXIT_LINE}$?"', "vlmchat-watcher")
+_HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.top_pad=16777216"
+"""They speed up reading the weights. A block under 2 MB gets them only inside the heap, so it has to be put there."""
 
 
 def worker_name(device: str) -> str:
@@ -109,9 +111,8 @@ def _spawn(role: str, channel: socket.socket, log: Path) -> None:
         "HF_HUB_OFFLINE": "1",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }
-    if role == "answer":  # Huge pages speed up reading the weights. The user's own setting comes last, and wins.
-        tunables = ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]
-        environment["GLIBC_TUNABLES"] = ":".join(filter(None, tunables))
+    if role == "answer":  # The user's own setting comes last, and wins.
+        environment["GLIBC_TUNABLES"] = ":".join(filter(None, [_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES")]))
     # The worker changes its folder.
     for name in ("VLMCHAT_HOME", "VLMCHAT_MODELS", "VLMCHAT_TRTLLM_PYTHON"):
         if (value := environment.get(name)) and (path := Path(value).expanduser()).exists():
