@@ -139,6 +139,12 @@ def _memory(memory: Findings) -> str:
     return f"{human_size(memory['total_bytes'])}, {human_size(memory['free_bytes'])} free"
 
 
+def _backend_rows(backend: Findings) -> list[tuple[str, str]]:
+    device, problem = backend["device"], backend["problem"]
+    state = f"cannot run on {device}: {problem}" if problem else f"works on {device}"
+    return [(backend["name"], state), *(("", remark) for remark in backend["remarks"])]
+
+
 def describe(findings: Findings) -> str:
     cpu, default = findings["cpu"], findings["default"]
     system = (
@@ -172,17 +178,7 @@ def describe(findings: Findings) -> str:
             ),
         ],
         "Back ends, in the order that auto tries them": [
-            row
-            for each in findings["backends"]
-            for row in [
-                (
-                    each["name"],
-                    f"cannot run on {each['device']}: {each['problem']}"
-                    if each["problem"]
-                    else f"works on {each['device']}",
-                ),
-                *(("", remark) for remark in each["remarks"]),
-            ]
+            row for each in findings["backends"] for row in _backend_rows(each)
         ],
         "Models": [
             ("on disk", ", ".join(f"{each['name']} ({each['state']})" for each in findings["models"]) or "none"),
