@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.cpu.pictures import photo, sample
 from vlmchat.backends import onnx, transformers
-from vlmchat.backends.base import Backend
+from vlmchat.backends.base import Backend, Runner
 from vlmchat.backends.check import Trace, compare, trace
 from vlmchat.families import open_family
 from vlmchat.models import catalogue, download
@@ -41,14 +41,19 @@ def requests() -> list[Request]:
     return made
 
 
-def traces(backend: Backend, weights: Weights, references: list[Trace] | None = None) -> list[Trace]:
+def load(backend: Backend, weights: Weights, engine: Path) -> Runner:
+    """The starter model, with a new engine in this folder."""
     model = download.pull(catalogue.STARTER, lambda event: None)
     family = open_family(model.folder)
     target = Target(model.name, str(model.folder), model.revision, backend.name, "cpu", weights)
+    if backend.engine_key(family, target):
+        backend.build(family, target, engine, lambda event: None)
+    return backend.load(family, target, engine)
+
+
+def traces(backend: Backend, weights: Weights, references: list[Trace] | None = None) -> list[Trace]:
     with tempfile.TemporaryDirectory() as engine:
-        if backend.engine_key(family, target):
-            backend.build(family, target, Path(engine), lambda event: None)
-        runner = backend.load(family, target, Path(engine))
+        runner = load(backend, weights, Path(engine))
         forced = [reference.tokens for reference in references] if references else [None] * len(CASES)
         return [trace(runner, request, tokens) for request, tokens in zip(requests(), forced, strict=True)]
 

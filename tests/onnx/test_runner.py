@@ -12,7 +12,10 @@ from tests.tiny import tiny_folder
 from vlmchat.backends.base import Job
 from vlmchat.backends.check import compare, trace
 from vlmchat.backends.onnx import BACKEND
+from vlmchat.backends.onnx.decoder import Bound
+from vlmchat.backends.onnx.drafts import Drafts
 from vlmchat.errors import DamagedEngineError
+from vlmchat.families.prompt import Layout, Prompt, Slot
 from vlmchat.request import Request, Sampling, Turn
 
 PICTURES = [as_picture(sign(word, (160, 96))) for word in ("ONE", "TWO", "SIX")]
@@ -59,6 +62,30 @@ def test_a_follow_up_pays_only_for_its_new_words(engine):
     assert events == []
     other = runner.prompt(asking("a cat", PICTURES[1]))
     assert runner.cached_tokens(other) == other.slots[0].indices[0]
+
+
+@pytest.mark.parametrize(("name", "weights"), [("qwen3_vl", "full"), ("gemma3", "full"), ("gemma3", "8bit")])
+def test_guessed_tokens_save_steps_and_change_no_logits(engine, monkeypatch, name, weights):
+    runner, steps, step = BACKEND.load(*engine(tiny_folder(name), weights)), [], Bound.step
+    monkeypatch.setattr(Bound, "step", lambda self, x, *rest: steps.append(x.shape[2]) or step(self, x, *rest))
+    request = asking("what is this red cat and what is the blue one " * 3, PICTURES[0])
+    said = runner.family.text.encode(request.turns[0].text)
+    forced = [*said[:9], *said[3:14], *said[:2], *said[1:9]]  # each jump makes a guess wrong
+    guessing = trace(runner, request, forced)
+    assert len(steps) < len(forced) - 5 < sum(steps) - 5
+    follow_up = Request((*request.turns, Turn("assistant", runner.family.text.decode(forced)), Turn("user", "and")))
+    after_guesses = trace(runner, follow_up, said[:2])
+
+    monkeypatch.setattr(Drafts, "after", lambda self, tokens: [])
+    runner = BACKEND.load(*engine(tiny_folder(name), weights))
+    plain = [trace(runner, request, forced), trace(runner, follow_up, said[:2])]
+    assert compare(plain, [guessing, after_guesses]).mean_kl < (1e-7 if weights == "full" else 0.02)
+
+
+def test_a_guess_stops_before_a_picture():
+    slot = Slot(PICTURES[0], Layout(1, 1, 1, 2), np.array([8, 9]))
+    drafts = Drafts(Prompt(np.array([1, 2, 3, 4, 5, 6, 7, 8, 0, 0, 9]), (slot,)))
+    assert [drafts.after(tokens) for tokens in ([2, 3], [9, 1, 2, 3], [1, 2, 3, 4, 5, 6])] == [[], [4], [7, 8]]
 
 
 def test_tiles_read_before_a_stop_are_not_read_again(engine, monkeypatch):

@@ -33,7 +33,7 @@ class AttentionGraph:
         masked = windows(spec) if spec.mutual else []
         self.masks = {w: graph.input(f"mask{w}", np.float32, [1, 1, "masked", "seen"]) for w in masked}
         self.start = graph.input("start", np.int64, [1])
-        self.one_token = graph.input("one_token", np.bool_, [1])
+        self.answering = graph.input("answering", np.bool_, [1])
 
     def attend(self, index: int, qkv: Qkv, scales: CacheScales) -> Value:
         g, dtype = self.graph, np.int8 if scales else np.float32
@@ -45,7 +45,7 @@ class AttentionGraph:
         # The operator reads an 8-bit cache twice as fast for one token, but 2.5 times slower for many.
         many = partial(self.widened if scales else self.in_prompt, qkv=qkv, past=past, window=window)
         differ = scales or self.spec.mutual
-        heads, *present = g.either(self.one_token, one, many, [np.float32, dtype, dtype]) if differ else one(g)
+        heads, *present = g.either(self.answering, one, many, [np.float32, dtype, dtype]) if differ else one(g)
         if scales:
             heads = g.op("Mul", heads, self.for_each_head(scales[1]))
         for half, cache in enumerate(present):

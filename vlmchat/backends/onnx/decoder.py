@@ -50,15 +50,13 @@ class Bound:
     """The graph with one cache bound as both its past and its present."""
 
     def __init__(self, session: Session, cache: Cache, spec: DecoderSpec) -> None:
-        sequences, _, self._capacity, _ = cache[0].shape
+        self._capacity = cache[0].shape[2]
         self._cache = cache  # the binding holds only addresses
         self._session, self._binding = session, session.io_binding()
-        self._logits = np.empty((sequences, 1, spec.vocabulary), np.float32)
         self._spec, self._windows = spec, windows(spec)
         self._table: Floats | None = None
         if spec.mutual:
             self._mask([np.zeros((1, 1), np.float32)] * len(self._windows))
-        self._output("logits", self._logits)
         for index, half in enumerate(cache):
             assert half.flags.c_contiguous
             self._binding.bind_cpu_input(f"past{index}", half)
@@ -68,7 +66,7 @@ class Bound:
         self._binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
 
     def _mask(self, masks: list[Floats]) -> None:
-        """What each token of a prompt may see, for each kind of block. A step of one token reads none of them."""
+        """What each token of a prompt may see, for each kind of block. A step reads none of them."""
         for window, mask in zip(self._windows, masks, strict=True):
             self._binding.bind_cpu_input(f"mask{window}", mask[None, None])
 
@@ -79,15 +77,20 @@ class Bound:
             seen, places = np.arange(stop), np.arange(start, stop)[:, None]
             reached = seen <= prompt.horizons(start, stop)[:, None]
             self._mask([np.where(reached & (seen > places - (w or stop)), _SHOWN, _HIDDEN) for w in self._windows])
-        logits: Floats = self.step(x, rotary_tables(self._spec, prompt, start, stop), [start])[0]
+        logits: Floats = self._run(x, rotary_tables(self._spec, prompt, start, stop), [start], answering=False)[0, 0]
         return logits
 
     def step(self, x: Floats, rotary: Floats, starts: Sequence[int]) -> Floats:
-        """Append tokens after `starts` cached ones, and give the last one's logits `[sequences, vocabulary]`.
+        """Append tokens after `starts` cached ones, and give their logits `[sequences, tokens, vocabulary]`.
 
         `x` is `[1 + taps, sequences, tokens, hidden]`, and `rotary` holds `rotary_tables` for all those tokens.
         """
+        return self._run(x, rotary, starts, answering=True)
+
+    def _run(self, x: Floats, rotary: Floats, starts: Sequence[int], *, answering: bool) -> Floats:
         _, sequences, tokens, _ = x.shape
+        logits = np.empty((sequences, tokens if answering else 1, self._spec.vocabulary), np.float32)
+        self._output("logits", logits)
         assert max(starts) + tokens <= self._capacity
         rows = np.arange(len(self._windows) * sequences * tokens).reshape(-1, sequences, tokens)
         if self._table is None:  # only its first rows are read, but the operator wants one for each cached token
@@ -100,10 +103,11 @@ class Bound:
             **{f"table_rows{window}": part for window, part in zip(self._windows, rows, strict=True)},
             "last_places": np.array(starts, np.int32) + (tokens - 1),
             "start": np.array(starts[:1], np.int64),
-            "one_token": np.array([tokens == 1]),
+            "answering": np.array([answering]),
+            "first_scored": np.array([-logits.shape[1]], np.int64),
             "longest": np.array([max(starts) + tokens], np.int32),
         }
         for name, value in feeds.items():
             self._binding.bind_cpu_input(name, value)
         self._session.run_with_iobinding(self._binding)
-        return self._logits[:, 0].copy()
+        return logits

@@ -1,4 +1,4 @@
-"""The generic Llama-style decoder: new tokens' embeddings in, the last one's logits out, the KV cache kept in place."""
+"""The generic Llama-style decoder: new tokens' embeddings in, the last ones' logits out, the KV cache kept in place."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -31,7 +31,8 @@ class DecoderGraph:
             if index < self.taps:
                 x = g.op("Add", x, g.input(f"x{index + 1}", np.float32, shape))
             block_done()
-        g.output("logits", self.logits(self.layers.norm(g.rows_from(x, -1), self.spec.last_norm)))
+        x = g.rows_from(x, g.input("first_scored", np.int64, [1]))
+        g.output("logits", self.logits(self.layers.norm(x, self.spec.last_norm)))
 
     def attend(self, index: int, block: Block, qkv: Value) -> Value:
         q, k, v = qkv, "", ""  # the operator takes them packed

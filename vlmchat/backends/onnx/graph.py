@@ -94,9 +94,9 @@ class Graph:
     def split(self, x: Value, *sizes: int) -> list[Value]:
         return self.ops(len(sizes), "Split", x, ints(*sizes), axis=-1)
 
-    def rows_from(self, x: Value, start: int) -> Value:
+    def rows_from(self, x: Value, start: Operand) -> Value:
         """`x[:, start:]`"""
-        return self.op("Slice", x, ints(start), ints(2**62), ints(1))
+        return self.op("Slice", x, start, ints(2**62), ints(1))
 
     def save(self, path: Path) -> None:
         self._data.flush()

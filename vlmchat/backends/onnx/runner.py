@@ -1,5 +1,6 @@
 """A loaded ONNX engine: encode the pictures, prefill what the cache lacks, then decode."""
 
+from collections import deque
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from vlmchat import machine
 from vlmchat.backends.base import Job, Runner
 from vlmchat.backends.caches import CachedPrefix
 from vlmchat.backends.onnx.decoder import Bound, Decoder, rotary_tables
+from vlmchat.backends.onnx.drafts import Drafts
 from vlmchat.backends.onnx.encoder import Encoder
 from vlmchat.backends.sampling import sampler
 from vlmchat.errors import DamagedEngineError
@@ -49,13 +51,19 @@ class OnnxRunner(Runner):
         if (logits := self._prefill(job, self._chat, self._prefix)) is None:
             return
         choose, rotary = job.choose or sampler(job.sampling), self._answer_rotary(job)
+        drafts, held, ahead = Drafts(job.prompt), self._prefix.keys, deque[tuple[int, Floats]]()
         for count in range(job.sampling.max_tokens):
             token = choose(logits)
             yield token
-            if job.stopped.is_set() or count + 1 == job.sampling.max_tokens:
+            if job.stopped.is_set() or not (left := job.sampling.max_tokens - count - 1):
                 return
-            (logits,) = self._chat.step(self._embed([[token]]), rotary[:, :, count], [len(self._prefix)])
-            self._prefix.keys.append(token)
+            # A step may read guessed tokens too. Their logits are used only while each guess is what was chosen.
+            if not ahead or ahead[0][0] != token:
+                tokens = [token, *drafts.after([*held, token])][:left]
+                turns = rotary[:, :, count : count + len(tokens)]
+                ahead = deque(zip(tokens, self._chat.step(self._embed([tokens]), turns, [len(held)])[0], strict=True))
+            _, logits = ahead.popleft()
+            held.append(token)
 
     def generate_many(self, jobs: Sequence[Job]) -> Generator[tuple[int, int], None, None]:
         """One pass over the weights serves all jobs. They get a cache of their own, so the chat's survives."""
@@ -84,7 +92,7 @@ class OnnxRunner(Runner):
                 rows, together = going, self._decoder.bind(cache, slice(len(going)))
             x = self._embed([[tokens[index]] for index in going])
             turns = np.stack([rotary[index][:, :, count] for index in going], axis=2)
-            logits = dict(zip(going, together.step(x, turns, starts), strict=True))
+            logits = dict(zip(going, together.step(x, turns, starts)[:, 0], strict=True))
 
     def cache_after(self, prompt: Prompt) -> list[Floats]:
         """The keys and then the values of each block, as `[kv_heads, tokens, head_dim]`."""

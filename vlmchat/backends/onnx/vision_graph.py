@@ -59,7 +59,7 @@ class VisionGraph:
 
     def project(self, x: Value, steps: tuple[Step, ...]) -> Value:
         if self.spec.class_token:
-            x = self.graph.rows_from(x, 1)
+            x = self.graph.rows_from(x, ints(1))
         width = self.spec.width
         for step in steps:
             match step:
