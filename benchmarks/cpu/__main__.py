@@ -7,12 +7,13 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from benchmarks.cpu import gguf_files, pictures
+from benchmarks.cpu import arithmetic, gguf_files, pictures
 from benchmarks.processes import VLMCHAT, fresh_home, run
 from vlmchat import machine
 from vlmchat.chat.limits import decode_limit, read_rate
 from vlmchat.families import open_family
 from vlmchat.models import catalogue, store
+from vlmchat.request import Picture, Request, Turn
 
 QUESTION = "Describe this picture in detail."
 TOKENS = 64
@@ -49,6 +50,21 @@ def measure(command: list[object]) -> dict[str, float]:
     return answer["timings"] | whole | {"prompt_tokens": usage["prompt_tokens"]}
 
 
+def limits(folder: Path) -> dict[str, float]:
+    family, photo, rate = open_family(folder), pictures.photo(), read_rate()
+    turn = Turn("user", QUESTION, (Picture.of(*photo.size, photo.tobytes()),))
+    prompt = family.prompt(Request((turn,), detail="high"), "cpu")
+    return {
+        "read_gb_per_s": rate / 1e9,
+        "decode_limit_tokens_per_s": decode_limit(family, "8bit", len(prompt), rate),
+        "first_token_limit_s": arithmetic.first_token_limit_s(family, prompt),
+    }
+
+
+def medians(rows: list[dict[str, float]]) -> dict[str, float]:
+    return {key: median(row[key] for row in rows) for key in rows[0]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="the figures are medians over the rounds")
@@ -60,20 +76,19 @@ def main() -> None:
         folder = store.require(catalogue.STARTER).folder
         commands = contenders(home, folder)
         rounds: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
+        ceilings = []
         for _ in range(options.rounds):
+            ceilings.append(limits(folder))  # in each round, as a shared machine's speed drifts
             for name, command in commands.items():
                 rounds[name].append(measure(command))
                 print(name, {key: round(value, 2) for key, value in rounds[name][-1].items()}, file=sys.stderr)
-        figures = {name: {key: median(row[key] for row in rows) for key in rows[0]} for name, rows in rounds.items()}
-        ours, rate = figures["vlmchat"], read_rate()
         results = {
             "machine": f"{machine.cpu_name()}, {machine.cores()} cores",
             "versions": {name: version(name) for name in ("onnxruntime", "llama-cpp-python", "transformers", "torch")},
             "build_s": build.seconds,
             "help_s": median(run(*VLMCHAT, "--help").seconds for _ in range(9)),
-            "read_gb_per_s": rate / 1e9,
-            "decode_limit_tokens_per_s": decode_limit(open_family(folder), "8bit", int(ours["prompt_tokens"]), rate),
-            "medians": figures,
+            **medians(ceilings),
+            "medians": {name: medians(rows) for name, rows in rounds.items()},
             "rounds": rounds,
         }
     show(results)
@@ -98,6 +113,8 @@ def show(results: dict) -> None:
     print(
         f"Memory reads {results['read_gb_per_s']:.1f} GB/s, so decode is limited to {limit:.0f} tokens/s: {share:.0%}"
     )
+    soonest_s = results["first_token_limit_s"]
+    print(f"Arithmetic limits the first token to {soonest_s:.1f} s: {soonest_s / ours['first_token_s']:.0%}")
     print(f"Build {results['build_s']:.1f} s, load {ours['load_s']:.2f} s, --help {results['help_s']:.3f} s")
 
 
