@@ -149,7 +149,7 @@ def _colour() -> bool:
     subcommand_metavar="[FILE... | COMMAND ...]",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="`vlmchat COMMAND --help` gives a command's flags. For tab completion, add this to ~/.bashrc (or use"
-    ' zsh_source in ~/.zshrc):\n\n\b\n  eval "$(_VLMCHAT_COMPLETE=bash_source vlmchat)"',
+    ' zsh_source in ~/.zshrc, after compinit):\n\n\b\n  eval "$(_VLMCHAT_COMPLETE=bash_source vlmchat)"',
 )
 @click.version_option(__version__, "-V", "--version", message="vlmchat %(version)s")
 def main() -> None:
