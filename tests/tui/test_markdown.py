@@ -41,7 +41,7 @@ def plain(source, width=40):
 
 def test_blocks_are_laid_out():
     assert plain(SAMPLE) == [
-        *("Title", "", "A line", "#hashtag and bold", "", "3. three", "4. four", "   • inner", "", "     more", ""),
+        *("# Title", "", "A line", "#hashtag and bold", "", "3. three", "4. four", "   - inner", "", "     more", ""),
         *("a  │  b", "───┼───", "猫 │ 12", "", "▎ quoted", "", " x = '''", "", " '''", "", "Done"),
     ]
 
@@ -58,6 +58,18 @@ def test_nothing_that_the_model_wrote_vanishes():
         assert plain(source) == [source]
     assert plain("[here](http://a.example)") == ["here (http://a.example)"]
     assert plain("|a|b|\n|-|-|\n|1|2|3|")[-1].replace(" ", "") == "1│2│3"
+
+
+def test_code_and_sums_without_a_fence_keep_their_marks():
+    for source in (
+        "def area(self):\n    if self.__size__:\n        return 2*a*b + x**2 + y**2",
+        "# a comment",
+        "- 5.00\n+ 2.00",
+        r"\\host\_share \(x\) &amp;",
+    ):
+        assert plain(source, 60) == source.split("\n")
+    assert plain("if a:\n\n    b()")[-1] == "     b()"
+    assert plain("* **Tea**: (*hot*) 是**茶**") == ["• Tea: (hot) 是茶"]
 
 
 @given(st.text("ab 猫\n\t#-*1.|`>[]()", max_size=80), st.integers(1, 30))

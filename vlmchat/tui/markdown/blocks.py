@@ -1,10 +1,12 @@
 """Markdown text to styled lines of a given width.
 
-A model's answer is often a transcript of a picture, so nothing in it may vanish: line breaks stay, HTML and link
-definitions are ordinary text, a list shows the numbers that were written, and a link shows its address.
+A model's answer is often a transcript of a picture, so nothing in it may vanish: line breaks, indents and
+backslashes stay, HTML and link definitions are ordinary text, lists and headings show the marks that were written, and
+a link shows its address. That holds for code and sums without a fence too.
 """
 
 import re
+import textwrap
 from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
@@ -29,7 +31,8 @@ class Block:
         return self.node.type == "list_item"
 
 
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("reference")
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+_PARSER.disable(["reference", "newline", "escape", "entity"])
 _PARSER.parse("Its rules are compiled at first use, which two threads must not share.")
 
 
@@ -62,7 +65,8 @@ def lines(node: Node, width: int, *, finished: bool = True) -> list[Content]:
         case "paragraph":
             return _wrap(_inline(node), width)
         case "heading":
-            return _wrap(_inline(node).stylize("bold $text-primary"), width)
+            mark = Content.styled(f"{node.markup} " * node.markup.startswith("#"), "$foreground 40%")
+            return _wrap(mark + _inline(node).stylize("bold $text-primary"), width)
         case "hr":
             return [Content.styled("─" * width, "$foreground 25%")]
         case "fence" | "code_block":
@@ -73,7 +77,7 @@ def lines(node: Node, width: int, *, finished: bool = True) -> list[Content]:
             bar = Content.styled("▎ ", "$text-secondary")
             return [bar + line for line in _children(node, width - 2, finished)]
         case "list_item":
-            marker = f"{node.info}{node.markup} " if node.info else "• "
+            marker = f"{node.info}{node.markup} " if node.info or node.markup != "*" else "• "
             first, *rest = _children(node, width - len(marker), finished) or [BLANK]
             return [Content.styled(marker, "$text-primary") + first, *(line.pad_left(len(marker)) for line in rest)]
     return _children(node, width, finished)
@@ -97,19 +101,27 @@ def _inline(node: Node) -> Content:
     match node.type:
         case "text":
             return Content(node.content)
-        case "softbreak" | "hardbreak":
-            return Content("\n")
         case "code_inline":
             return Content.styled(node.content, "$text-accent")
     text = BLANK.join(_inline(child) for child in node.children)
     if node.type in ("link", "image"):
         address = str(node.attrs.get("href") or node.attrs.get("src") or "")
         return text.stylize("underline") + Content.styled("" if address == text.plain else f" ({address})", "dim")
-    return text.stylize(INLINE_STYLES[node.type]) if node.type in INLINE_STYLES else text
+    if node.type not in INLINE_STYLES:
+        return text
+    return text.stylize(INLINE_STYLES[node.type]) if _is_emphasis(node) else node.markup + text + node.markup
+
+
+def _is_emphasis(node: Node) -> bool:
+    """Not in `__init__` or `2*a*b`. Models emphasise with stars, and before a word."""
+    before = node.previous_sibling
+    return "_" not in node.markup and not (before and re.fullmatch(r"[A-Za-z0-9)\]]", before.content[-1:]))
 
 
 def _code(node: Node, width: int, finished: bool) -> list[Content]:
     source = node.content.removesuffix("\n").expandtabs(4)
+    if node.type == "code_block":
+        source = textwrap.indent(source, "    ")
     code = Content(source)
     if finished and (language := node.info.split()):
         from textual.highlight import highlight
