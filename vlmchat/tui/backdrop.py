@@ -6,9 +6,9 @@ from textual.widget import Widget
 
 
 class Growing(Widget):
-    """Its content's size comes from a layout, so a change of it needs no second one, as Textual supposes."""
+    """Its content's size comes from a layout, so a change of it needs no second frame, as Textual supposes."""
 
-    virtual_size = Reactive(Size(0, 0))
+    virtual_size = Reactive(Size(0, 0), repaint=False)
 
 
 class Backdrop(Growing):

@@ -29,6 +29,14 @@ class BaseApp(App[None]):
         self.register_theme(themes.LIGHT)
         # Only a theme of the terminal's own colours leaves none behind; the others would turn into greys.
         self.theme = "ansi-dark" if plain else theme if theme in self.available_themes else themes.DARK.name
+        self.stylesheet.set_variables(self.get_css_variables())
+        self._styled_for = self.theme
+
+    def refresh_css(self, animate: bool = True) -> None:
+        """Textual would start with its own theme, and parse every style a second time for ours."""
+        if self.theme != self._styled_for:
+            self._styled_for = self.theme
+            super().refresh_css(animate)
 
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key):

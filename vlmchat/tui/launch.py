@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -16,11 +17,14 @@ SWITCH_INTERVAL_S = 0.001
 """Threads import and decode in the background. At Python's 5 ms, a key would wait for them at each of its steps."""
 GC_THRESHOLDS = (3000, 5, 1000)
 """Drawing makes so many short-lived objects that by default a full collection would stall the keys every second."""
+FRAMES_PER_S = 240
+"""Only a ceiling. After a slow frame Textual rests for up to two periods, which at its own 60 keeps a key 33 ms."""
 
 
 def run(make_app: Callable[[], "BaseApp"]) -> int:
     """`make_app` should do the importing, which then overlaps the wait for the terminal. Gives the exit code."""
     gc.disable()  # Imports make no garbage, and looking for some takes a tenth of the launch.
+    os.environ.setdefault("TEXTUAL_FPS", str(FRAMES_PER_S))
     with terminal.asking() as replies:
         app = make_app()
         graphics.terminal = replies()
