@@ -61,6 +61,19 @@ async def test_stopping_ends_the_computation_and_keeps_the_words(scripted):
         assert await user.ask("") == LONG
 
 
+async def test_a_page_key_that_moves_nothing_leaves_the_answer_followed(scripted):
+    async with running() as user:
+        for count, key in enumerate(("pageup", "pagedown"), 1):
+            scripted.set(answer="line\n" * 30 + f"End {count}.", hold=3)
+            await user.type("Count.\n")
+            await scripted.until("held", count)
+            await user.settled()
+            await user.press(key)
+            scripted.set(hold=None)
+            await user.sees(f"End {count}.")
+            await user.until(lambda: not user.chat_screen.conversation.answering)
+
+
 async def test_retry_and_edit_replace_the_last_exchange_only_once_there_is_a_new_one(scripted):
     async with running("one.png") as user:
         await user.until(lambda: user.attached)
@@ -72,7 +85,7 @@ async def test_retry_and_edit_replace_the_last_exchange_only_once_there_is_a_new
 
         scripted.set(fail={}, answer="Again.")
         await user.press("ctrl+r")
-        await user.until(lambda: user.turns == ["First?", "Again."])
+        await user.until(lambda: user.turns == ["First?", "Again."] and "failed" not in user.screen)
 
         await user.type("half a thought")
         await user.press("ctrl+up")
@@ -130,6 +143,17 @@ async def test_a_full_context_and_a_cut_off_answer_are_announced(scripted):
         await user.sees("max_tokens is now 5")
         await user.ask("c d " * 40)
         await user.sees("no longer sees the first 2 turns", "Cut off at the token limit")
+
+
+async def test_an_old_answer_given_for_a_new_picture_is_pointed_out(scripted):
+    scripted.set(answer=f"{LONG} {LONG}")
+    async with running(size=(100, 50)) as user:
+        await user.ask("What is one.png about?")
+        await user.ask("Say that again.")
+        await user.settled()
+        assert "repeats" not in user.words
+        await user.ask("/image my [two].png\nAnd this?")
+        await user.sees("This repeats an earlier answer")
 
 
 async def test_reasoning_is_folded_and_answers_and_code_are_copied(scripted):

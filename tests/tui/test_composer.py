@@ -45,6 +45,12 @@ async def test_a_message_with_a_bad_picture_is_not_sent(folder):
         assert not user.chat_screen.conversation.answering and not user.app.session.jobs.latest
 
 
+async def test_a_notice_names_the_command_in_place_of_a_flag(folder):
+    sign("P", (40, 40)).save(folder / "fax.tif", save_all=True, append_images=[sign(n, (40, 40)) for n in "1234"])
+    async with running("fax.tif") as user:
+        await user.sees("(/image PATH --pages chooses others)")
+
+
 async def test_commands_and_paths_complete_and_up_recalls(folder):
     (folder / "trip").mkdir()
     sign("SEA", (60, 40)).save(folder / "trip" / "sea.jpg")
@@ -87,6 +93,27 @@ async def test_the_picker_previews_and_attaches(folder):
         await user.sees("120x80", "▀")
         await user.press("enter")
         await user.until(lambda: user.attached == ["one.png"])
+
+
+async def test_a_folder_of_photos_is_gone_through_in_order_or_attached_by_pattern(folder):
+    (trip := folder / "my [trip]").mkdir()
+    for number in (1, 2, 10):
+        sign(str(number), (60, 40)).save(trip / f"IMG_{number}.jpg")
+    (trip / "IMG_1.xmp").touch()
+    async with running() as user:
+        ways = (user.paste, f"'{trip}' "), (user.press, "ctrl+o"), (user.type, f"/image {trip}\n")
+        for count, (way, given) in enumerate(ways):
+            await way(given)
+            await user.sees("Attach a picture", "IMG_10.jpg")
+            await user.press("enter")
+            await user.until(lambda count=count: len(user.attached) > count)
+        assert user.attached == ["IMG_1.jpg", "IMG_2.jpg", "IMG_10.jpg"]
+
+        await user.type("/remove\n/remove 1\n/image my [trip]/IMG_1*\n")
+        await user.until(lambda: user.attached == ["IMG_2.jpg", "IMG_1.jpg", "IMG_10.jpg"])
+        await user.type(f"{trip}\n")
+        await user.sees("Attach a picture")
+        assert not user.chat_screen.conversation.answering
 
 
 async def test_the_clipboard_and_the_newest_screenshot_attach(folder, monkeypatch):

@@ -30,13 +30,17 @@ def key(name: str, meaning: str) -> Content:
 
 
 def failure(error: VlmchatError) -> Content:
-    return paragraph(error.cause, "$text-error") + paragraph(f"\n{_for_the_app(error.hint)}" if error.hint else "")
+    return paragraph(error.cause, "$text-error") + paragraph(f"\n{for_the_app(error.hint)}" if error.hint else "")
 
 
-def _for_the_app(hint: str) -> str:
-    """Hints name flags, which here are settings. Quoted commands stay as they are."""
-    flag = r"`[^`]*`|--(backend|detail|device|max-tokens|weights)\b"
-    return re.sub(flag, lambda found: f"/set {found[1]}" if found[1] else found[0], hint)
+def for_the_app(hint: str) -> str:
+    """Hints and notices name flags, which here are commands. Quoted commands stay as they are."""
+    flag = r"`[^`]*`|(?<![\w-])--(backend|detail|device|max-tokens|pages|url|weights)\b"
+
+    def command(found: re.Match[str]) -> str:
+        return "/image PATH --pages" if found[1] == "pages" else f"/set {found[1]}" if found[1] else found[0]
+
+    return re.sub(flag, command, hint)
 
 
 def toast(node: DOMNode, message: str | VlmchatError) -> None:

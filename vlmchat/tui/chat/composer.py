@@ -1,6 +1,7 @@
 """The next message: its words and its pictures."""
 
 import asyncio
+import os
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ class Composer(VerticalGroup, Backdrop):
         self.tray = Tray()
         self._in_order = asyncio.Lock()
         self._failures = 0
-        self._folder = ""
+        self._picked = ""
         self._set_aside: Turn | None = None
 
     def compose(self) -> ComposeResult:
@@ -101,25 +102,37 @@ class Composer(VerticalGroup, Backdrop):
             attachment.show_cost(await cost_of(attachment.picture))
 
     def attach_files(self, paths: Iterable[str | Path]) -> None:
+        """A folder opens the picker."""
         for path in paths:
-            self._load(partial(sources.from_file, path))
+            if os.path.isdir(path):  # noqa: PTH112 - never raises
+                self._pick(f"{str(path).rstrip('/')}/")
+            else:
+                self._load(partial(sources.from_file, path))
 
     def attach_region(self, picture: Picture, region: Region) -> None:
         """It takes the place of the whole picture, if that is still attached."""
         self._load(partial(sources.from_region, picture, region), instead_of=picture)
 
     def command_image(self, path: str = "") -> None:
+        from vlmchat.tui.pictures.listing import as_folder
+
+        if not path:
+            self._pick(self._picked[: self._picked.rfind("/") + 1])
+        elif folder := as_folder(path):
+            self._pick(folder)
+        else:
+            self._load(partial(sources.from_argument, path))
+
+    def _pick(self, folder: str) -> None:
         from vlmchat.tui.pictures.picker import FilePicker
 
         def picked(path: str | None) -> None:
             if path:
-                self._folder = path[: path.rfind("/") + 1]
-                self.attach_files([path])
+                self._picked = path
+                self._load(partial(sources.from_file, path))
 
-        if path and not path.endswith("/"):
-            self._load(partial(sources.from_argument, path))
-        else:
-            self.app.push_screen(FilePicker(path or self._folder), picked)
+        if not isinstance(self.app.screen, FilePicker):
+            self.app.push_screen(FilePicker(folder, after=self._picked), picked)
 
     def command_paste(self) -> None:
         self._load(sources.from_clipboard)
@@ -146,9 +159,12 @@ class Composer(VerticalGroup, Backdrop):
     @on(Prompt.Sent)
     def _sent(self, event: Prompt.Sent) -> None:
         from vlmchat.pictures import paths
+        from vlmchat.tui.pictures.listing import dragged_folder
 
         command = re.fullmatch(r"(?s)/([a-zA-Z?]*)(?:\s+(.*?))?\s*", event.text)
-        if command is None:
+        if command is None and (folder := dragged_folder(event.text)):
+            self._pick(folder)
+        elif command is None:
             failures = self._failures
             named, words = paths.split(event.text)
             if not named and (named := paths.dragged(event.text)):

@@ -18,6 +18,7 @@ from vlmchat.events import Box, Done, Event, Notice, Progress, Ready, Text
 from vlmchat.request import Choice, Picture, Request, Turn
 from vlmchat.tui import text
 from vlmchat.tui.backdrop import Backdrop
+from vlmchat.tui.chat import repeats
 from vlmchat.tui.chat.transcript import Transcript
 from vlmchat.tui.chat.turns import Answer, Question, Reasoning, afterword
 from vlmchat.tui.chat.welcome import Welcome
@@ -77,6 +78,8 @@ class Conversation(Vertical, Backdrop):
 
     @property
     def pictures(self) -> list[Picture]:
+        if "chat" not in vars(self):  # The first frame asks, before `Chat` is imported.
+            return []
         turns = [*self.chat.turns, *([self._exchange.turn] if self._exchange else [])]
         return [picture for turn in turns for picture in turn.pictures]
 
@@ -214,6 +217,8 @@ class Conversation(Vertical, Backdrop):
             self.done = done or self.done
             self.transcript.keep(exchange.hidden)
             exchange.answer.finish(afterword(ending, answer.boxes, self.pictures))
+            if repeats.repeats(self.chat.turns):
+                self.note(repeats.NOTICE)
             self.post_message(self.Changed())
 
     def _take_back(self, exchange: Exchange) -> None:

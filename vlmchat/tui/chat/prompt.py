@@ -135,6 +135,7 @@ class Prompt(TextArea, inherit_bindings=False):
 
     def on_paste(self, event: events.Paste) -> None:
         from vlmchat.pictures.paths import dragged
+        from vlmchat.tui.pictures.listing import dragged_folder
 
         event.stop()
         event.prevent_default()
@@ -142,5 +143,7 @@ class Prompt(TextArea, inherit_bindings=False):
         is_argument = self.text.startswith("/") and self.text[1:].partition(" ")[0].isalpha()
         if not is_argument and (paths := dragged(pasted)):
             self.post_message(self.Dropped(paths))
+        elif not self.text and (folder := dragged_folder(pasted)):
+            self.post_message(self.Dropped([Path(folder).expanduser()]))
         else:
             self.replace(printable(pasted), *self.selection, maintain_selection_offset=False)

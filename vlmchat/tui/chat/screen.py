@@ -21,7 +21,7 @@ from vlmchat.tui.backdrop import Backdrop
 from vlmchat.tui.bar import Keys
 from vlmchat.tui.chat.composer import Composer
 from vlmchat.tui.chat.conversation import Conversation
-from vlmchat.tui.chat.obstacles import obstacle
+from vlmchat.tui.chat.obstacles import STILL_ANSWERING, obstacle
 from vlmchat.tui.chat.status import Activity, StatusLine, TitleBar
 from vlmchat.tui.commands import BY_NAME, COMMANDS, SETTABLE
 from vlmchat.tui.history.sidebar import Sidebar
@@ -143,7 +143,7 @@ class ChatScreen(Screen[None]):
             self.run_worker(session.usable())
         elif self.conversation.answering:
             self.composer.restore(turn)
-            text.toast(self, "The last question is still being answered. Esc stops that.")
+            text.toast(self, STILL_ANSWERING)
         else:
             self.conversation.ask(turn, instead=self.composer.editing)
             self.composer.end_edit()
@@ -274,8 +274,7 @@ class ChatScreen(Screen[None]):
         self.session.use(self.session.choice_for(STARTER))
 
     def action_page(self, pages: int) -> None:
-        transcript = self.conversation.transcript
-        transcript.scroll_relative(y=pages * max(1, transcript.size.height - 2), animate=False)
+        self.conversation.transcript.page(pages)
 
     def on_paste(self, event: events.Paste) -> None:
         """A file may be dropped while something else has the focus."""

@@ -45,6 +45,8 @@ def _desktop_tool() -> list[str] | None:
 
 async def copy_code(app: App[None], answer: str, number: str) -> None:
     blocks = code_blocks(answer)
+    if not blocks:
+        raise InputError("The last answer has no code block.", "/copy copies all of it.")
     if len(blocks) > 1 and not number:
         first_lines = [text.line(f"{n}  {block.strip().partition(chr(10))[0]}") for n, block in enumerate(blocks, 1)]
         if (index := await app.push_screen_wait(Pick("Copy which code block?", first_lines))) is None:

@@ -27,12 +27,14 @@ def from_file(path: str | Path, pages: str | None = None) -> Found:
 
 
 def from_argument(argument: str) -> Found:
-    """`/image`'s: paths as typed or dragged, with `--pages` at the end if wanted."""
-    from vlmchat.pictures import paths
+    """`/image`'s: paths as typed or dragged, or a pattern, with `--pages` at the end if wanted."""
+    from vlmchat.pictures import limits, paths
+    from vlmchat.tui.pictures import listing
 
     with_pages = re.fullmatch(r"(.+?)\s+--pages[ =]+(\S+)", argument)
     typed, pages = (with_pages[1], with_pages[2]) if with_pages else (argument, None)
-    named = [] if os.path.lexists(typed) else paths.dragged(typed)
+    named = [] if os.path.lexists(typed) else listing.matching(typed) or paths.dragged(typed)
+    limits.check_message(len(named))
     files = [from_file(path, pages) for path in named] or [from_file(typed, pages)]
     return sum((pictures for pictures, _ in files), ()), sum((notices for _, notices in files), ())
 

@@ -23,7 +23,7 @@ class TitleBar(Bar):
         remark = Content("")
         if session.choice.backend == "remote":
             remark = text.line(f"pictures go to {_server(session.choice.url)}", "$text-warning")
-        elif better := session.better_model:
+        elif (better := session.better_model) and self.app.size.width >= 70:
             remark = text.line(f"{better} is better, and fits: ", text.MUTED) + text.line("f2", "bold $text-accent")
         unsaved = text.line("" if session.settings.save_history else "not saved", "$text-warning")
         self.show(text.dotted(NAME, title), text.dotted(unsaved, remark))

@@ -36,6 +36,7 @@ class Transcript(VerticalScroll, Backdrop, can_focus=False):
 
     def begin(self, before: Sequence["SavedTurn"], question: Question, answer: Answer) -> list[Widget]:
         """Show a new exchange after the turns `before`. Gives the widgets that it hides, for `keep` or `undo`."""
+        self.remove_children("Note.error")  # They were about what is now done or given up.
         still_shown = len(before) - len(self._earlier)
         hidden, self._turns = self._turns[still_shown:], self._turns[:still_shown]
         for widget in hidden:
@@ -62,6 +63,14 @@ class Transcript(VerticalScroll, Backdrop, can_focus=False):
         self.mount(Note(message), before=before)
         if isinstance(message, VlmchatError):
             self.anchor()
+
+    def page(self, pages: int) -> None:
+        """At the end it goes on following the answer, even when the key had nothing to move."""
+        y = self.scroll_y + pages * max(1, self.size.height - 2)
+        if max(y, 0) >= self.max_scroll_y:
+            self.anchor()
+        else:
+            self.scroll_to(y=y, animate=False, immediate=True)
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
         super().watch_scroll_y(old_value, new_value)

@@ -28,7 +28,7 @@ LONGEST_SHOWN = 4000
 class Note(Static):
     def __init__(self, message: str | VlmchatError) -> None:
         if isinstance(message, str):
-            super().__init__(text.paragraph(message))
+            super().__init__(text.paragraph(text.for_the_app(message)))
         else:
             super().__init__(text.failure(message), classes="error")
 
@@ -50,7 +50,7 @@ class Gallery(HorizontalScroll, can_focus=False):
         for picture in self._pictures:
             with VerticalGroup(classes="figure"):
                 yield Preview(picture, self._boxes, within=within)
-                yield Static(text.line(picture.name), classes="caption")
+                yield Static(text.line(picture.name).truncate(within[0], ellipsis=True), classes="caption")
 
 
 class Question(VerticalGroup):

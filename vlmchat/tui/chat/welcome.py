@@ -9,6 +9,7 @@ from textual.widgets import Static
 from vlmchat.plain import human_size
 from vlmchat.request import Picture
 from vlmchat.tui import text
+from vlmchat.tui.backdrop import Backdrop
 from vlmchat.tui.pictures.preview import Preview
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ TIPS = (
 )
 
 
-class Welcome(Vertical):
+class Welcome(Vertical, Backdrop):
     def __init__(self) -> None:
         self._preview = Preview()
         self._words = Static()

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar
 
@@ -33,13 +34,15 @@ class FilePicker(Dialog[str]):
         Binding("pagedown", "move('page_down')"),
     ]
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, after: str = "") -> None:
+        """The cursor starts on the file that follows `after`, so that a folder is quick to go through."""
         super().__init__("Attach a picture", ("type", "to filter"), ("↑↓", "choose"), ("enter", "attach or open"))
         self._input = Input(folder, select_on_focus=False, compact=True, placeholder="A name, or a path such as ~/")
         self._list = OptionList(compact=True)
         self._list.can_focus = False
         self._picture, self._facts = Preview(), Static(id="facts")
         self._paths: list[str] = []
+        self._after = after
 
     def body(self) -> ComposeResult:
         yield self._input
@@ -57,7 +60,9 @@ class FilePicker(Dialog[str]):
         typed = self._input.value
         self._paths = continuations(typed) + [typed + UP] * (not typed.rpartition("/")[2])
         self._list.set_options(text.line(last_part(path), "$text-primary" * path.endswith("/")) for path in self._paths)
-        self._list.highlighted = 0 if self._paths else None
+        following = dict(pairwise(path for path in self._paths if not path.endswith("/"))).get(self._after)
+        first = self._paths.index(following) if following and not typed.rpartition("/")[2] else 0
+        self._list.highlighted = first if self._paths else None
         if not self._paths:
             self._preview("")
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from textual import work
 from textual.message import Message
-from textual.widget import Widget
 
 from vlmchat.events import Box
 from vlmchat.request import Picture
+from vlmchat.tui.backdrop import Backdrop
 from vlmchat.tui.pictures import graphics
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ LARGEST_CELLS = 290
 """Kitty's placeholders can number no more rows or columns."""
 
 
-class Preview(Widget):
+class Preview(Backdrop):
     """With `within` (columns, rows), it takes the picture's shape at that size. Otherwise CSS gives its size."""
 
     DEFAULT_CSS = "Preview { align: center middle; }"
