@@ -13,11 +13,12 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from tests.contract.conversations import QUESTION, chat
 from tests.contract.runners import load
 from tests.tiny import tiny_folder, write_tiny
-from tests.tiny.weights import edit_json
+from tests.tiny.weights import edit_json, write_json
 from vlmchat.backends.check import trace
 from vlmchat.errors import DamagedModelError, InputError, VlmchatError
 from vlmchat.families import open_family
 from vlmchat.families.native import Native
+from vlmchat.request import Sampling
 
 
 def logits(folder, backend, under):
@@ -128,3 +129,17 @@ def test_llava_at_its_published_size_leaves_out_llamas_defaults(tmp_path):
     family = open_family(tmp_path)
     assert (family.largest_layout("high", "cpu").tokens, family.context_tokens) == (576, 4096)
     assert len(family.prompt(chat(QUESTION), "cpu").rotary.frequencies) == 64
+
+
+@pytest.mark.parametrize(
+    ("published", "asked", "expected"),
+    [
+        ({"do_sample": True, "top_k": 64, "top_p": 0.95}, {}, (1.0, 64, 0.95)),
+        ({"temperature": 0.7}, {}, (0.0, 0, 1.0)),
+        ({"do_sample": True, "temperature": 0.7, "top_k": 20}, {"temperature": 0.0}, (0.0, 20, 1.0)),
+    ],
+)
+def test_published_sampling_settings_fill_in_for_the_users(published, asked, expected, tmp_path):
+    write_json(tmp_path, config={"model_type": "llava"}, generation_config=published)
+    settled = open_family(tmp_path).settle(Sampling(**asked))
+    assert (settled.temperature, settled.top_k, settled.top_p) == expected

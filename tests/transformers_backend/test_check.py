@@ -8,7 +8,7 @@ import pytest
 from tests.contract.runners import build
 from tests.tiny import tiny_folder, write_tiny
 from tests.tiny.weights import edit_json
-from vlmchat.backends.check import Trace, check, compare, require_reference
+from vlmchat.backends.check import Agreement, Check, Stages, Trace, check, compare, require_reference
 from vlmchat.errors import InputError
 from vlmchat.families import open_family
 
@@ -24,6 +24,14 @@ def test_kl_and_agreement():
 def test_without_logits_tokens_count_up_to_the_first_difference():
     agreement = compare([Trace([1, 2, 3, 4, 5], [np.zeros(6)] * 5, 0, 0)], [Trace([1, 2, 3, 0, 5], [], 0, 0)])
     assert (agreement.tokens, agreement.top1, agreement.mean_kl) == (4, 0.75, None)
+
+
+@pytest.mark.parametrize(
+    ("weights", "kl", "top1", "passed"),
+    [("full", 0.05, 1.0, False), ("8bit", 0.05, 1.0, True), ("4bit", 0.0, 0.5, False), ("full", None, 0.9, True)],
+)
+def test_each_limit_alone_fails_the_check(weights, kl, top1, passed):
+    assert Check(Agreement(10, kl, top1), Stages(0, 0, 0), Stages(0, 0, 0), weights).passed is passed
 
 
 def test_a_sound_engine_passes(tmp_path):

@@ -118,10 +118,15 @@ def test_missing_mpi_is_named(bare, monkeypatch):
     ("python", "told"),
     [("/no/such/python", "cannot start"), ("true", "not a working Python"), (sys.executable, "not installed for")],
 )
-def test_a_wrong_interpreter_is_explained(monkeypatch, python, told):
+def test_a_wrong_interpreter_is_explained(bench, monkeypatch, python, told):
     monkeypatch.setenv("VLMCHAT_TRTLLM_PYTHON", python)
     problem = BACKEND.unavailable("cuda")
     assert told in problem and "Correct VLMCHAT_TRTLLM_PYTHON" in problem
+
+
+def test_a_machine_without_a_gpu_is_not_sent_to_setup(bare):
+    bare.gpus()
+    assert "no NVIDIA GPU" in BACKEND.unavailable("cuda")
 
 
 def test_one_release_is_named_everywhere():

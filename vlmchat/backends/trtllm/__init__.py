@@ -36,11 +36,13 @@ class TrtllmBackend(Backend):
     exposes_logits = False
 
     def unavailable(self, device: str) -> str | None:
+        if obstacle := health.obstacle(device):
+            return obstacle
         try:
             environment.installation()
         except VlmchatError as error:
             return str(error)
-        return health.obstacle(device)
+        return None
 
     def unsupported(self, family: Family) -> str | None:
         try:
