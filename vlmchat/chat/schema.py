@@ -63,7 +63,7 @@ def check(schema: dict[str, Any]) -> list[Notice]:
         kind.check_schema(schema)
     except SchemaError as error:
         # Where several forms are allowed, as for `type`, only the error of each form says what would be right.
-        inner = max(error.context or [error], key=lambda each: len(each.absolute_path))
+        inner = max(error.context, key=lambda each: len(each.absolute_path), default=error)
         raise InputError(f"The schema is wrong at {inner.json_path}: {inner.message}.", "Correct it.") from error
     if schema and not schema.keys() & kind.VALIDATORS.keys():
         raise InputError("This JSON has no schema keyword, so it would allow anything.", f"Write it like {_EXAMPLE}")
