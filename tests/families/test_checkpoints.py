@@ -140,6 +140,8 @@ def test_llava_at_its_published_size_leaves_out_llamas_defaults(tmp_path):
     ],
 )
 def test_published_sampling_settings_fill_in_for_the_users(published, asked, expected, tmp_path):
-    write_json(tmp_path, config={"model_type": "llava"}, generation_config=published)
+    write_json(
+        tmp_path, config={"model_type": "llava", "text_config": {}, "vision_config": {}}, generation_config=published
+    )
     settled = open_family(tmp_path).settle(Sampling(**asked))
     assert (settled.temperature, settled.top_k, settled.top_p) == expected
