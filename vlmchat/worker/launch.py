@@ -18,8 +18,10 @@ from vlmchat.request import Choice
 EXIT_LINE = "Exit status "
 # Only a parent learns an exit status, and a warm worker outlives its starter. A shell stays to write it in the log.
 _WATCHER = ("/bin/sh", "-c", f'"$@"; echo "{EXIT_LINE}$?"', "vlmchat-watcher")
-_HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.top_pad=16777216"
-"""They speed up reading the weights. A block under 2 MB gets them only inside the heap, so it has to be put there."""
+_HUGE_PAGES = [
+    f"glibc.malloc.{each}" for each in ("hugetlb=1", "arena_max=1", "mmap_threshold=2097152", "top_pad=4194304")
+]
+"""They speed up reading the weights. A block under 2 MB gets them only in the main heap, so it has to be put there."""
 
 
 def worker_name(device: str) -> str:
@@ -112,7 +114,7 @@ def _spawn(role: str, channel: socket.socket, log: Path) -> None:
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }
     if role == "answer":  # The user's own setting comes last, and wins.
-        environment["GLIBC_TUNABLES"] = ":".join(filter(None, [_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES")]))
+        environment["GLIBC_TUNABLES"] = ":".join(filter(None, [*_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES")]))
     # The worker changes its folder.
     for name in ("VLMCHAT_HOME", "VLMCHAT_MODELS", "VLMCHAT_TRTLLM_PYTHON"):
         if (value := environment.get(name)) and (path := Path(value).expanduser()).exists():
