@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks.cpu import arithmetic, gguf_files, pictures
 from benchmarks.processes import VLMCHAT, fresh_home, run
 from vlmchat import machine
-from vlmchat.chat.limits import decode_limit, read_rate
+from vlmchat.cli.memory_limit import decode_limit, read_rate
 from vlmchat.families import open_family
 from vlmchat.models import catalogue, store
 from vlmchat.request import Picture, Request, Turn

@@ -9,7 +9,7 @@ from PIL import Image
 
 from benchmarks.gpu import models
 from benchmarks.processes import VLMCHAT, fresh_home, run
-from vlmchat.chat.limits import decode_limit, read_rate
+from vlmchat.cli.memory_limit import decode_limit, read_rate
 from vlmchat.families import open_family
 from vlmchat.models import engines, store
 

@@ -42,12 +42,12 @@ async def _answer(service: ChatService, choice: Choice, request: Request, report
 
 
 def _memory_limit(target: Target | None, context_tokens: int) -> float | None:
-    from vlmchat.chat import limits
+    from vlmchat.cli.memory_limit import decode_limit, read_rate
     from vlmchat.families import open_family
     from vlmchat.families.base import TunedFamily
 
     if target and target.device == "cpu" and isinstance(family := open_family(Path(target.folder)), TunedFamily):
-        return limits.decode_limit(family, target.weights, context_tokens, limits.read_rate())
+        return decode_limit(family, target.weights, context_tokens, read_rate())
     return None
 
 

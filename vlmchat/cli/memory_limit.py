@@ -26,7 +26,7 @@ def read_rate() -> float:
 
 
 def decode_limit(family: TunedFamily, weights: str, context_tokens: int, bytes_per_s: float) -> float:
-    """Tokens a second. Scales and the layers that stay wider are not counted, so no engine can pass it."""
+    """Tokens a second. Scales and the layers that stay wider are not counted, so only guessing can pass it."""
     spec = family.decoder
     linears = [spec.head, *(each for block in spec.blocks for each in (block.qkv, block.out, block.up, block.down))]
     count = sum(prod(family.checkpoint.shape(f"{module}.weight")) for each in linears for module in each.modules)
