@@ -44,6 +44,7 @@ snapshots: $(DEV)
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.cpu.accuracy
+	$(BIN)/python -m benchmarks.cpu.drafts
 
 lock: $(DEV)
 	$(BIN)/uv pip compile pyproject.toml --quiet --universal --extra torch --extra dev --no-header --no-annotate \
