@@ -170,9 +170,9 @@ def request(family, model: Model, seed: int, tokens: int = 0, resized: bool = Fa
 
 
 def chat(family, model: Model) -> list[Request]:
-    """Two turns, each with a picture, for the accuracy check."""
+    """Two turns, each with a picture, for the accuracy check. The second needs resizing."""
     first = request(family, model, 0)
-    more = Turn("assistant", "a red barn"), Turn("user", "and this?", (picture(448, 1),))
+    more = Turn("assistant", "a red barn"), Turn("user", "and this?", (picture(450, 1),))
     return [first, Request((*first.turns, *more), detail="high")]
 
 

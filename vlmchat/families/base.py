@@ -16,7 +16,7 @@ from vlmchat.families.boxes import Frame, find_boxes
 from vlmchat.families.checkpoint import Checkpoint, Config
 from vlmchat.families.layers import LLAMA_DEFAULTS, is_llama_style, rotary
 from vlmchat.families.prompt import Layout, Prompt, Slot
-from vlmchat.families.spec import DecoderSpec, Floats, Ints, Patches, Pixels, VisionSpec
+from vlmchat.families.spec import DecoderSpec, Floats, Ints, Patches, VisionSpec
 from vlmchat.families.text import ChatText
 from vlmchat.request import Detail, Picture, Request, Sampling
 
@@ -219,19 +219,19 @@ class TunedFamily(Family):
     def decoder(self) -> DecoderSpec: ...
 
     @abstractmethod
-    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
-        """`tiles` before they are normalised: `[height, width, 3]`, with levels from 0 to 255."""
+    def views(self, picture: Picture, layout: Layout) -> list[pixels.View]:
+        """What becomes `tiles`."""
 
     @cached_property
     def normalisation(self) -> Floats:
         return pixels.normalisation(self.checkpoint.preprocessor)
 
     def tiles(self, picture: Picture, layout: Layout) -> list[Floats]:
-        return [pixels.normalise(view, self.normalisation) for view in self.views(picture, layout)]
+        return [pixels.normalise(view.levels(), self.normalisation) for view in self.views(picture, layout)]
 
     @abstractmethod
-    def patches(self, tile: Pixels) -> Patches:
-        """One of `tiles`, as the generic vision encoder takes it. Only its shape may be looked at."""
+    def patches(self, width: int, height: int) -> Patches:
+        """For a tile of this size."""
 
     def arrange(self, layout: Layout) -> tuple[Ints, Floats] | None:
         """For a picture whose rows are not simply its tiles' rows in order: `(order, extra)`.

@@ -5,7 +5,6 @@ from functools import cached_property
 from math import ceil, floor, isqrt, sqrt
 from typing import ClassVar
 
-import numpy as np
 from PIL import Image
 
 from vlmchat.families import pixels
@@ -21,7 +20,6 @@ from vlmchat.families.spec import (
     Linear,
     Norm,
     Patches,
-    Pixels,
     Pool,
     VisionSpec,
 )
@@ -98,12 +96,13 @@ class Gemma3(TunedFamily):
         tiles = 1 if crops == 1 else crops + 1
         return Layout(columns * side, rows * side, tiles, tiles * self._view_tokens, columns, rows)
 
-    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
+    def views(self, picture: Picture, layout: Layout) -> list[pixels.View]:
         settings = {"resample": Image.Resampling.BILINEAR} | self.checkpoint.preprocessor
-        image, side = pixels.to_image(picture), self._tower["image_size"]
-        crops = pixels.cut(image, ceil(image.width / layout.columns), ceil(image.height / layout.rows))
-        views = [image, *crops][: layout.tiles]
-        return [np.asarray(pixels.resize(view, side, side, settings)) for view in views]
+        whole, side = pixels.to_array(picture), self._tower["image_size"]
+        crops = pixels.cut(whole, ceil(picture.width / layout.columns), ceil(picture.height / layout.rows))
+        return [
+            pixels.View(source, (side, side), pixels.resampling(settings)) for source in [whole, *crops][: layout.tiles]
+        ]
 
     @property
     def placeholder(self) -> str:
@@ -122,8 +121,8 @@ class Gemma3(TunedFamily):
         views = tuple(range(start, start + self._view_tokens) for start in starts)
         return Prompt(ids, slots, whole, sliding_rotary=sliding, mutual=views)
 
-    def patches(self, tile: Pixels) -> Patches:
-        return pixels.table_patches(tile, self._tower["patch_size"], self._pool)
+    def patches(self, width: int, height: int) -> Patches:
+        return pixels.table_patches(width, height, self._tower["patch_size"], self._pool)
 
     @property
     def _shrink(self) -> float:

@@ -20,7 +20,6 @@ from vlmchat.families.spec import (
     Merge,
     Norm,
     Patches,
-    Pixels,
     VisionSpec,
 )
 from vlmchat.request import Detail, Picture
@@ -85,12 +84,11 @@ class InternVl(TunedFamily):
         tokens = tiles * (side // self._tower["patch_size"] // self._merge) ** 2
         return Layout(columns * side, rows * side, tiles, tokens, columns, rows)
 
-    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
+    def views(self, picture: Picture, layout: Layout) -> list[pixels.View]:
         settings, image, side = self._settings, pixels.to_image(picture), self._tower["image_size"]
-        tiles = pixels.cut(pixels.resize(image, layout.width, layout.height, settings), side)
-        if layout.tiles > 1:
-            tiles.append(pixels.resize(image, side, side, settings))
-        return [np.asarray(tile) for tile in tiles]
+        tiles = pixels.cut(np.asarray(pixels.resize(image, layout.width, layout.height, settings)), side)
+        overview = pixels.View(pixels.to_array(picture), (side, side), pixels.resampling(settings))
+        return [*map(pixels.View.of, tiles), overview][: layout.tiles]
 
     @cached_property
     def normalisation(self) -> Floats:
@@ -102,8 +100,8 @@ class InternVl(TunedFamily):
     def frame(self, slot: Slot) -> Frame:
         return Frame(0, 0, slot.picture.width, slot.picture.height, (1000, 1000))
 
-    def patches(self, tile: Pixels) -> Patches:
-        return pixels.table_patches(tile, self._tower["patch_size"], self._merge, first_row=1)
+    def patches(self, width: int, height: int) -> Patches:
+        return pixels.table_patches(width, height, self._tower["patch_size"], self._merge, first_row=1)
 
     def _norm(self, module: str) -> Norm:
         """The small ViT has layer norms, and the large one RMS norms."""

@@ -2,15 +2,13 @@
 
 from functools import cached_property
 
-import numpy as np
-
 from vlmchat.families import pixels
 from vlmchat.families.base import TunedFamily
 from vlmchat.families.boxes import Frame
 from vlmchat.families.checkpoint import Config
 from vlmchat.families.layers import CLIP_DEFAULTS, CLIP_LARGE, clip_vision, llama_decoder
 from vlmchat.families.prompt import Layout, Slot
-from vlmchat.families.spec import ACTIVATIONS, DecoderSpec, Linear, Patches, Pixels, VisionSpec
+from vlmchat.families.spec import ACTIVATIONS, DecoderSpec, Linear, Patches, VisionSpec
 from vlmchat.request import Detail, Picture
 
 
@@ -40,7 +38,7 @@ class Llava(TunedFamily):
         """The published processor keeps the middle square. Otherwise we pad, as LLaVA's training did."""
         return layout.published and not self.checkpoint.preprocessor.get("do_pad")
 
-    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
+    def views(self, picture: Picture, layout: Layout) -> list[pixels.View]:
         settings, image, side = self.checkpoint.preprocessor, pixels.to_image(picture), layout.width
         size = settings.get("size", side)
         short = size["shortest_edge"] if isinstance(size, dict) else size
@@ -49,7 +47,7 @@ class Llava(TunedFamily):
         else:
             colour = tuple(int(mean * 255) for mean in settings["image_mean"])
             image = pixels.padded_square(image, side, colour, settings)
-        return [np.asarray(image)]
+        return [pixels.View.of(image)]
 
     def picture_notices(self, slot: Slot) -> list[str]:
         short, long = sorted((slot.picture.width, slot.picture.height))
@@ -62,8 +60,8 @@ class Llava(TunedFamily):
         side = min(width, height) if self._crops(slot.layout) else max(width, height)
         return Frame((width - side) / 2, (height - side) / 2, side, side, (1, 1))
 
-    def patches(self, tile: Pixels) -> Patches:
-        return pixels.table_patches(tile, self._tower["patch_size"], first_row=1)
+    def patches(self, width: int, height: int) -> Patches:
+        return pixels.table_patches(width, height, self._tower["patch_size"], first_row=1)
 
     @cached_property
     def vision(self) -> VisionSpec:

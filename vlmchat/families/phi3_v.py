@@ -14,7 +14,7 @@ from vlmchat.families.base import TunedFamily
 from vlmchat.families.checkpoint import Config
 from vlmchat.families.layers import CLIP_LARGE, clip_vision, llama_decoder
 from vlmchat.families.prompt import Layout
-from vlmchat.families.spec import DecoderSpec, Floats, Ints, Linear, Merge, Patches, Pixels, VisionSpec
+from vlmchat.families.spec import DecoderSpec, Floats, Ints, Linear, Merge, Patches, VisionSpec
 from vlmchat.request import Detail, Picture
 
 SIDE, PATCH, MERGE, HEAD_DIM = 336, 14, 2, 64
@@ -66,7 +66,7 @@ class Phi3Vision(TunedFamily):
         tiles = 1 if rows * columns == 1 else rows * columns + 1
         return Layout(columns * SIDE, rows * SIDE, tiles, tokens, columns, rows)
 
-    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
+    def views(self, picture: Picture, layout: Layout) -> list[pixels.View]:
         image, canvas = pixels.to_image(picture), Image.new("RGB", (layout.width, layout.height), "white")
         if upright := picture.width < picture.height:
             image, canvas = (each.transpose(Image.Transpose.TRANSPOSE) for each in (image, canvas))
@@ -76,10 +76,10 @@ class Phi3Vision(TunedFamily):
         )
         if upright:
             canvas = canvas.transpose(Image.Transpose.TRANSPOSE)
-        views: list[Pixels] = [np.asarray(crop) for crop in pixels.cut(canvas, SIDE)]
+        tiles = pixels.cut(np.asarray(canvas), SIDE)
         if layout.tiles > 1:
-            views.append(_cubic_shrink(_cubic_shrink(np.asarray(canvas, np.float32), 1), 0))
-        return views
+            tiles.append(_cubic_shrink(_cubic_shrink(np.asarray(canvas, np.float32), 1), 0))
+        return [*map(pixels.View.of, tiles)]
 
     def tokens(self, texts: Sequence[str], layouts: Sequence[Layout]) -> list[int]:
         """The published processor encodes each text by itself, so an opening token follows every picture."""
@@ -88,8 +88,8 @@ class Phi3Vision(TunedFamily):
             ids += [self.picture_token] * layout.tokens + self.text.encode(text)
         return ids
 
-    def patches(self, tile: Pixels) -> Patches:
-        return pixels.table_patches(tile, PATCH, MERGE, first_row=1)
+    def patches(self, width: int, height: int) -> Patches:
+        return pixels.table_patches(width, height, PATCH, MERGE, first_row=1)
 
     @cached_property
     def _separators(self) -> Floats:

@@ -64,7 +64,7 @@ class Pix2Struct(Family):
     def transformers_inputs(self, slots: Sequence[Slot]) -> dict[str, NDArray[Any]]:
         """Each patch after its row and column, counted from 1. Rows of zeros fill up, and the mask leaves them out."""
         (tile,), patch = self.all_tiles(slots), self._patch
-        values = Patches(tile, patch).values
+        values = Patches(patch).cut(tile)
         values = values.reshape(len(values), 3, -1).transpose(0, 2, 1).reshape(len(values), -1)
         places = np.stack(np.divmod(np.arange(len(values)), tile.shape[2] // patch), axis=1) + 1
         rows = np.pad(np.hstack([places.astype(np.float32), values]), ((0, self._patches - len(values)), (0, 0)))

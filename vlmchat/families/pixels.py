@@ -1,21 +1,56 @@
 """The pixel steps that families share: resize, normalise and cut into patches."""
 
+from dataclasses import dataclass
 from math import ceil
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from vlmchat.families.checkpoint import Config
-from vlmchat.families.spec import Floats, Ints, Patches, Pixels
+from vlmchat.families.spec import Floats, Ints, Patches
 from vlmchat.request import Picture
+
+Pixels = NDArray[np.uint8 | np.float32]
+"""`[height, width, 3]`, with levels from 0 to 255."""
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A tile before its last resize and its normalisation, which a back end may do on its own device."""
+
+    source: Pixels
+    size: tuple[int, int]
+    """The tile's width and height."""
+    resample: Image.Resampling = Image.Resampling.BICUBIC
+
+    @classmethod
+    def of(cls, tile: Image.Image | Pixels) -> "View":
+        """For a tile that has its size already."""
+        source = np.asarray(tile)
+        return cls(source, (source.shape[1], source.shape[0]))
+
+    def levels(self) -> Pixels:
+        if self.source.shape[1::-1] == self.size:
+            return self.source
+        return np.asarray(Image.fromarray(self.source).resize(self.size, self.resample))
+
+
+def to_array(picture: Picture) -> Pixels:
+    """Without a copy."""
+    return np.frombuffer(picture.rgb, np.uint8).reshape(picture.height, picture.width, 3)
 
 
 def to_image(picture: Picture) -> Image.Image:
     return Image.frombytes("RGB", (picture.width, picture.height), picture.rgb)
 
 
+def resampling(preprocessor: Config) -> Image.Resampling:
+    return Image.Resampling(preprocessor.get("resample", Image.Resampling.BICUBIC))
+
+
 def resize(image: Image.Image, width: int, height: int, preprocessor: Config) -> Image.Image:
-    return image.resize((width, height), Image.Resampling(preprocessor.get("resample", Image.Resampling.BICUBIC)))
+    return image.resize((width, height), resampling(preprocessor))
 
 
 def canvas_size(width: int, height: int, aspect: int) -> tuple[int, int]:
@@ -64,11 +99,11 @@ def frugal_grid(width: int, height: int, side: int, most_tiles: int, most_in_lin
     return max(grids, key=lambda grid: (min(grid[0] / width, grid[1] / height, 1 / side), -grid[0] * grid[1]))
 
 
-def cut(image: Image.Image, width: int, height: int | None = None) -> list[Image.Image]:
-    """Tiles, row by row, square unless `height` is given. Those at the far edges end with the image."""
+def cut(source: Pixels, width: int, height: int | None = None) -> list[Pixels]:
+    """Tiles, row by row, square unless `height` is given. Those at the far edges end with the source."""
     height = height or width
-    corners = [(left, top) for top in range(0, image.height, height) for left in range(0, image.width, width)]
-    return [image.crop((x, y, min(x + width, image.width), min(y + height, image.height))) for x, y in corners]
+    corners = [(left, top) for top in range(0, source.shape[0], height) for left in range(0, source.shape[1], width)]
+    return [source[top : top + height, left : left + width] for left, top in corners]
 
 
 def normalisation(preprocessor: Config) -> Floats:
@@ -79,10 +114,10 @@ def normalisation(preprocessor: Config) -> Floats:
     return np.stack([np.float32(preprocessor.get("rescale_factor", 1 / 255)) / std, -mean / std])
 
 
-def normalise(view: Pixels, normalisation: Floats) -> Floats:
+def normalise(source: Pixels, normalisation: Floats) -> Floats:
     """From `[height, width, 3]` to `[3, height, width]`."""
-    values = np.empty((3, *view.shape[:2]), np.float32)
-    for plane, levels, scale, shift in zip(values, view.transpose(2, 0, 1), *normalisation, strict=True):
+    values = np.empty((3, *source.shape[:2]), np.float32)
+    for plane, levels, scale, shift in zip(values, source.transpose(2, 0, 1), *normalisation, strict=True):
         np.multiply(levels, scale, out=plane)
         plane += shift
     return values
@@ -94,9 +129,7 @@ def merge_order(rows: int, columns: int, merge: int) -> Ints:
     return grid.transpose(0, 2, 1, 3).ravel()
 
 
-def table_patches(tile: Pixels, patch: int, merge: int = 1, first_row: int = 0) -> Patches:
-    """A tile for an encoder that has one learned position for each patch, from `first_row` of its table on."""
-    order = merge_order(tile.shape[1] // patch, tile.shape[2] // patch, merge)
-    return Patches(
-        tile, patch, merge, table_rows=order[None] + first_row, table_weights=np.ones((1, len(order)), np.float32)
-    )
+def table_patches(width: int, height: int, patch: int, merge: int = 1, first_row: int = 0) -> Patches:
+    """For an encoder that has one learned position for each patch, from `first_row` of its table on."""
+    order = merge_order(height // patch, width // patch, merge)
+    return Patches(patch, merge, table_rows=order[None] + first_row, table_weights=np.ones((1, len(order)), np.float32))

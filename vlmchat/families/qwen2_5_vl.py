@@ -25,7 +25,6 @@ from vlmchat.families.spec import (
     Merge,
     Norm,
     Patches,
-    Pixels,
     VisionSpec,
 )
 from vlmchat.request import Detail, Picture
@@ -79,21 +78,24 @@ class Qwen25Vl(TunedFamily):
             columns, rows = (ceil(length * grow / side) for length in (width, height))
         return Layout(columns * side, rows * side, 1, columns * rows)
 
-    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
-        settings = self.checkpoint.preprocessor
-        image = pixels.pad(pixels.to_image(picture), *pixels.canvas_size(picture.width, picture.height, LONGEST_ASPECT))
-        return [np.asarray(pixels.resize(image, layout.width, layout.height, settings))]
+    def views(self, picture: Picture, layout: Layout) -> list[pixels.View]:
+        canvas, size = pixels.to_array(picture), pixels.canvas_size(picture.width, picture.height, LONGEST_ASPECT)
+        if size != (picture.width, picture.height):
+            canvas = np.asarray(pixels.pad(pixels.to_image(picture), *size))
+        return [pixels.View(canvas, (layout.width, layout.height), pixels.resampling(self.checkpoint.preprocessor))]
 
     def frame(self, slot: Slot) -> Frame:
         size = pixels.canvas_size(slot.picture.width, slot.picture.height, LONGEST_ASPECT)
         return Frame(0, 0, *size, (slot.layout.width, slot.layout.height))
 
-    def _cut(self, tile: Pixels) -> Patches:
-        return Patches(tile, *(self._tower[key] for key in ("patch_size", "spatial_merge_size", "temporal_patch_size")))
+    @property
+    def _plain(self) -> Patches:
+        """Without positions."""
+        return Patches(*(self._tower[key] for key in ("patch_size", "spatial_merge_size", "temporal_patch_size")))
 
-    def _coordinates(self, tile: Pixels) -> tuple[Ints, Ints]:
+    def _coordinates(self, width: int, height: int) -> tuple[Ints, Ints]:
         """The row and the column of each patch."""
-        rows, columns = (length // self._tower["patch_size"] for length in tile.shape[1:])
+        rows, columns = (length // self._tower["patch_size"] for length in (height, width))
         return np.divmod(pixels.merge_order(rows, columns, self._tower["spatial_merge_size"]), columns)
 
     def _angles(self, rows: Ints, columns: Ints) -> Floats:
@@ -102,19 +104,19 @@ class Qwen25Vl(TunedFamily):
         frequencies = theta ** (-np.arange(0, half, 2) / half)
         return np.hstack([np.outer(rows, frequencies), np.outer(columns, frequencies)]).astype(np.float32)
 
-    def patches(self, tile: Pixels) -> Patches:
-        rows, columns = self._coordinates(tile)
+    def patches(self, width: int, height: int) -> Patches:
+        rows, columns = self._coordinates(width, height)
         side = self._tower["window_size"] // self._token_side * self._tower["spatial_merge_size"]
         across = columns.max() // side + 1
         windows = np.full(((rows.max() // side + 1) * across, side * side), -1)
         windows[rows // side * across + columns // side, rows % side * side + columns % side] = np.arange(len(rows))
         windows = np.take_along_axis(windows, np.argsort(windows < 0, axis=1, kind="stable"), axis=1)
-        return replace(self._cut(tile), angles=self._angles(rows, columns), windows=windows)
+        return replace(self._plain, angles=self._angles(rows, columns), windows=windows)
 
     def transformers_inputs(self, slots: Sequence[Slot]) -> dict[str, NDArray[Any]]:
         patch = self._tower["patch_size"]
         return {
-            "pixel_values": np.concatenate([self._cut(tile).values for tile in self.all_tiles(slots)]),
+            "pixel_values": np.concatenate([self._plain.cut(tile) for tile in self.all_tiles(slots)]),
             "image_grid_thw": np.array(
                 [(1, slot.layout.height // patch, slot.layout.width // patch) for slot in slots]
             ),

@@ -21,7 +21,6 @@ from vlmchat.families.spec import (
     Merge,
     Norm,
     Patches,
-    Pixels,
     Step,
     VisionSpec,
 )
@@ -54,12 +53,12 @@ class Qwen3Vl(Qwen25Vl):
     def frame(self, slot: Slot) -> Frame:
         return replace(super().frame(slot), extent=(1000, 1000))
 
-    def patches(self, tile: Pixels) -> Patches:
-        rows, columns = self._coordinates(tile)
+    def patches(self, width: int, height: int) -> Patches:
+        rows, columns = self._coordinates(width, height)
         side = isqrt(self._tower["num_position_embeddings"])
         (down, down_weights), (across, across_weights) = _neighbours(rows, side), _neighbours(columns, side)
         return replace(
-            self._cut(tile),
+            self._plain,
             table_rows=(down[:, None] * side + across).reshape(4, -1),
             table_weights=(down_weights[:, None] * across_weights).reshape(4, -1),
             angles=self._angles(rows, columns),

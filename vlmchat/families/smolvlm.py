@@ -13,7 +13,7 @@ from vlmchat.families.base import TunedFamily
 from vlmchat.families.checkpoint import Config
 from vlmchat.families.layers import SIGLIP_DEFAULTS, llama_decoder, siglip_vision
 from vlmchat.families.prompt import Layout, Slot
-from vlmchat.families.spec import DecoderSpec, Linear, Merge, Patches, Pixels, VisionSpec
+from vlmchat.families.spec import DecoderSpec, Linear, Merge, Patches, VisionSpec
 from vlmchat.request import Detail, Picture
 
 VISION_DEFAULTS = SIGLIP_DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
@@ -66,15 +66,13 @@ class SmolVlm(TunedFamily):
         tokens = tiles * (self._side // self._tower["patch_size"] // self._merge) ** 2
         return Layout(columns * self._side, rows * self._side, tiles, tokens, columns, rows, detail == "high")
 
-    def views(self, picture: Picture, layout: Layout) -> list[Pixels]:
+    def views(self, picture: Picture, layout: Layout) -> list[pixels.View]:
         settings, image = self.checkpoint.preprocessor, pixels.to_image(picture)
         if layout.published:
             image = pixels.resize(image, *self._published_size(*image.size), settings)
-        image = pixels.resize(image, layout.width, layout.height, settings)
-        tiles = pixels.cut(image, self._side)
-        if layout.tiles > 1:
-            tiles.append(pixels.resize(image, self._side, self._side, settings))
-        return [np.asarray(tile) for tile in tiles]
+        whole = np.asarray(pixels.resize(image, layout.width, layout.height, settings))
+        overview = pixels.View(whole, (self._side, self._side), pixels.resampling(settings))
+        return [*map(pixels.View.of, pixels.cut(whole, self._side)), overview][: layout.tiles]
 
     def picture_text(self, layout: Layout) -> str:
         tile = self.placeholder * (layout.tokens // layout.tiles)
@@ -87,8 +85,8 @@ class SmolVlm(TunedFamily):
         ]
         return "\n".join(rows) + "\n\n" + overview
 
-    def patches(self, tile: Pixels) -> Patches:
-        return pixels.table_patches(tile, self._tower["patch_size"], self._merge)
+    def patches(self, width: int, height: int) -> Patches:
+        return pixels.table_patches(width, height, self._tower["patch_size"], self._merge)
 
     def transformers_inputs(self, slots: Sequence[Slot]) -> dict[str, NDArray[Any]]:
         return {"pixel_values": np.stack(self.all_tiles(slots))[None]}

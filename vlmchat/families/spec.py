@@ -4,7 +4,6 @@ Families fill these in, and each runtime holds one generic encoder and decoder t
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
-Pixels = NDArray[np.uint8 | np.float32]
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu"]
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -111,10 +109,8 @@ class VisionSpec:
 
 @dataclass(frozen=True)
 class Patches:
-    """One tile as the vision encoder takes it. All its patches attend to each other, and to nothing else."""
+    """How the vision encoder takes a tile of one size. All its patches attend to each other, and to nothing else."""
 
-    tile: Pixels
-    """`[3, height, width]`"""
     side: int
     merge: int = 1
     """The patches go row by row, but each square of `merge` x `merge` is consecutive."""
@@ -128,17 +124,15 @@ class Patches:
     windows: Ints | None = None
     """`[windows, largest window]`: the indices of each window's patches, padded with -1."""
 
-    @cached_property
-    def values(self) -> Pixels:
-        """`[patches, 3 * frames * side * side]`, each laid out like a convolution's kernel."""
+    def cut(self, tile: Floats) -> Floats:
+        """From `[3, height, width]` to `[patches, 3 * frames * side * side]`, each like a convolution's kernel."""
         side, merge = self.side, self.merge
-        rows, columns = (length // side // merge for length in self.tile.shape[1:])
+        rows, columns = (length // side // merge for length in tile.shape[1:])
         # A patch's line of pixels is copied as one item, which is several times faster than number by number.
-        lines = np.ascontiguousarray(self.tile).view(f"V{side * self.tile.itemsize}")
+        lines = np.ascontiguousarray(tile).view(f"V{side * tile.itemsize}")
         grid = lines.reshape(3, 1, rows, merge, side, columns, merge).transpose(2, 5, 3, 6, 0, 1, 4)
         repeated = np.array(np.broadcast_to(grid, (rows, columns, merge, merge, 3, self.frames, side)), order="C")
-        values: Pixels = repeated.view(self.tile.dtype).reshape(-1, 3 * self.frames * side * side)
-        return values
+        return repeated.view(tile.dtype).reshape(-1, 3 * self.frames * side * side)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Encoder:
         for view in self._family.views(slot.picture, slot.layout):
             if job.stopped.is_set():
                 return None
-            parts.append(self._run(self._vision.tile(self._family.patches(view.transpose(2, 0, 1)))))
+            parts.append(self._run(self._vision.tile(view, self._family.patches(*view.size))))
             job.report(Progress("read", "Reading the picture", len(parts), slot.layout.tiles))
         features = torch.cat(parts, 1)
         if arranged := self._family.arrange(slot.layout):

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from vlmchat.backends.cuda import pixels
 from vlmchat.backends.cuda.device import upload
 from vlmchat.backends.cuda.layers import Heads, Normaliser
 from vlmchat.backends.cuda.loader import Loader
 from vlmchat.backends.cuda.matrix import Matrix
+from vlmchat.families.pixels import View
 from vlmchat.families.spec import Activation, Floats, Linear, Merge, Norm, Patches, Pool, Step, VisionSpec
 
 Tile = dict[str, Tensor]
-"""The arrays of `Patches` that are not `None`, on the device, each with a row for each patch or window."""
+"""The patches and the arrays of `Patches`, on the device, each with a row for each patch or window."""
 _Stage = Matrix | Normaliser | Merge | Pool | Activation
 
 
@@ -39,10 +41,10 @@ class Vision:
         self._projector = [stage(step) for step in spec.projector]
         self._taps = [(index, [stage(step) for step in steps]) for index, steps in spec.taps]
 
-    def tile(self, patches: Patches) -> Tile:
-        """Of a tile that is not normalised yet."""
+    def tile(self, view: View, patches: Patches) -> Tile:
         device = self._ops.device
-        tile = {"values": self._values(patches)}
+        normalised = torch.addcmul(self._shift, pixels.levels(view, device), self._scale).to(self._ops.dtype)
+        tile = {"values": pixels.cut(normalised, patches)}
         if patches.table_rows is not None and patches.table_weights is not None:
             tile["table_rows"] = upload(patches.table_rows.T, device)
             tile["table_weights"] = upload(patches.table_weights.T, device)
@@ -53,16 +55,6 @@ class Vision:
             places = np.argsort(patches.windows.ravel())[-len(tile["values"]) :]  # the padding sorts first
             tile["places_in_windows"] = upload(places, device)
         return tile
-
-    def _values(self, patches: Patches) -> Tensor:
-        """`patches.values`, normalised. On the host that takes longer than the whole encoder takes on the card."""
-        levels = upload(patches.tile.transpose(1, 2, 0), self._ops.device)
-        pixels = torch.addcmul(self._shift, levels, self._scale).to(self._ops.dtype)
-        side, merge = patches.side, patches.merge
-        grid = pixels.view(len(pixels) // side // merge, merge, side, -1, merge, side, 3, 1).permute(
-            0, 3, 1, 4, 6, 7, 2, 5
-        )
-        return grid.expand(*grid.shape[:5], patches.frames, side, side).reshape(-1, self._embedding.inputs)
 
     def __call__(self, tile: Tile, depth: int | None = None) -> Tensor:
         """The features `[1 + taps, tokens, hidden]`. A `depth` of 1 takes the same memory in a fraction of the time."""

@@ -22,14 +22,15 @@ _SECOND_COPY_BYTES = 400 * 2**20
 """A session has a fixed number of threads, so a tile for each core takes a second one, with its own weights."""
 
 
-def _feeds(patches: Patches) -> dict[str, NDArray[Any]]:
-    feeds: dict[str, NDArray[Any]] = {"values": patches.values[None]}
+def _feeds(patches: Patches, tile: Floats) -> dict[str, NDArray[Any]]:
+    values = patches.cut(tile)
+    feeds: dict[str, NDArray[Any]] = {"values": values[None]}
     if patches.table_rows is not None and patches.table_weights is not None:
         feeds |= {"table_rows": patches.table_rows, "table_weights": patches.table_weights[..., None]}
     if patches.angles is not None:
         feeds["angles"] = patches.angles[None]
     if (windows := patches.windows) is not None:
-        places = np.argsort(windows.ravel())[-len(patches.values) :]  # the padding sorts first
+        places = np.argsort(windows.ravel())[-len(values) :]  # the padding sorts first
         feeds |= {"windows": windows, "window_mask": (windows >= 0).astype(np.int32), "window_places": places}
     return feeds
 
@@ -49,7 +50,7 @@ class Encoder:
         return open_session(self._graph, 1)
 
     def _run(self, job: Job, session: Session, tile: Floats) -> Floats | None:
-        feeds = _feeds(self._family.patches(tile))
+        feeds = _feeds(self._family.patches(tile.shape[2], tile.shape[1]), tile)
         if job.stopped.is_set():
             return None
         features: Floats = session.run(None, {name: feeds[name] for name in self._inputs})[0]

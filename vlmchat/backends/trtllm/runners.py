@@ -206,7 +206,7 @@ class LlmApiRunner(_ServedRunner):
             job.stopped,
             "generate",
             text=job.prompt.text,
-            pictures=[(view.shape[1::-1], view.astype(np.uint8).tobytes()) for view in views],
+            pictures=[(view.size, view.levels().astype(np.uint8).tobytes()) for view in views],
             prompt_tokens=len(job.prompt),
             max_tokens=job.sampling.max_tokens,
             stop_token_ids=sorted(self.family.end_tokens),
