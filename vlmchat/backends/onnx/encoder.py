@@ -14,6 +14,7 @@ from vlmchat.backends.caches import FeatureCache
 from vlmchat.backends.onnx.session import Session, open_session
 from vlmchat.events import Progress
 from vlmchat.families.base import TunedFamily
+from vlmchat.families.pixels import View, normalise
 from vlmchat.families.prompt import Slot
 from vlmchat.families.spec import Floats, Patches
 
@@ -49,14 +50,14 @@ class Encoder:
     def _one_core(self) -> Session:
         return open_session(self._graph, 1)
 
-    def _run(self, job: Job, session: Session, tile: Floats) -> Floats | None:
-        feeds = _feeds(self._family.patches(tile.shape[2], tile.shape[1]), tile)
+    def _run(self, job: Job, session: Session, view: View) -> Floats | None:
         if job.stopped.is_set():
             return None
+        feeds = _feeds(self._family.patches(*view.size), normalise(view.levels(), self._family.normalisation))
         features: Floats = session.run(None, {name: feeds[name] for name in self._inputs})[0]
         return features
 
-    def _run_all(self, job: Job, tiles: Sequence[Floats]) -> Iterator[Floats | None]:
+    def _run_all(self, job: Job, tiles: Sequence[View]) -> Iterator[Floats | None]:
         apart = len(tiles) - len(tiles) % self._at_once if self._at_once > 1 else 0
         if apart:
             with ThreadPoolExecutor(self._at_once) as pool:
@@ -68,7 +69,7 @@ class Encoder:
         found = [self._cache.get((slot.key, index)) for index in range(slot.layout.tiles)]
         if missing := [index for index, features in enumerate(found) if features is None]:
             job.report(Progress("read", "Reading the picture", len(found) - len(missing), len(found)))
-            tiles = self._family.tiles(slot.picture, slot.layout)
+            tiles = self._family.views(slot.picture, slot.layout)
             results = self._run_all(job, [tiles[index] for index in missing])
             for done, (index, features) in enumerate(zip(missing, results, strict=True), len(found) - len(missing) + 1):
                 if features is not None:
