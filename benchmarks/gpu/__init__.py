@@ -1,1 +1,1 @@
-"""The `cuda` back end against the card's memory speed and against transformers. `docs/gpu.md` has the method."""
+"""The `cuda` back end against the card's memory speed and against transformers. `docs/performance.md` says how."""
