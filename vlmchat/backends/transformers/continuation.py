@@ -33,6 +33,9 @@ class Continuation:
         inputs = self._model.prepare_inputs_for_generation(
             ids, next_sequence_length=new, is_first_iteration=first, **state
         )
+        if (kinds := inputs.get("token_type_ids")) is not None and new and kinds.shape[-1] > new:
+            # For a static cache the mask was made ahead, from the new tokens' types as if they began the prompt.
+            inputs["attention_mask"] = None
         self._outputs = self._model(**inputs, return_dict=True)
         return self._outputs.logits[0, -1]
 
