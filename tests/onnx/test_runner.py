@@ -1,6 +1,8 @@
 """Caches, batches and stops. `tests/contract` compares the same engines with transformers."""
 
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -134,6 +136,11 @@ def test_an_8_bit_cache_follows_float32_through_chunks_steps_and_batches(engine,
         rounded.generate_many([job(rounded, r, choose=forcing(each)) for r, each in zip(requests, alone, strict=True)])
     )
     assert compare(references, alone).tokens == 32 and compare(references, alone).mean_kl < 0.02
+
+
+def test_running_an_engine_does_not_import_the_slow_library_that_writes_one():
+    code = "import sys, vlmchat.backends.onnx.runner; print('onnx' in sys.modules, 'onnxruntime' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "True"]
 
 
 @pytest.mark.parametrize("file", ["vision.onnx", "decoder.data", "embedding.npy"])

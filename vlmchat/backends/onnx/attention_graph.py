@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vlmchat.backends.onnx.decoder import windows
 from vlmchat.backends.onnx.graph import Graph, Operand, Value, ints
 from vlmchat.families.spec import DecoderSpec, Floats
 
@@ -13,11 +14,6 @@ CacheScales = tuple[Floats, Floats] | None
 Qkv = tuple[Value, Value, Value]
 
 _ONE, _ZERO = np.array(1, np.float32), np.array(0, np.int8)
-
-
-def windows(spec: DecoderSpec) -> list[int]:
-    """Each kind of block has a rotary table and a mask of its own. 0 stands for those that see all earlier tokens."""
-    return sorted({block.sliding_window or 0 for block in spec.blocks})
 
 
 class AttentionGraph:

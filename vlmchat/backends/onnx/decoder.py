@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vlmchat.backends.onnx.attention_graph import windows
 from vlmchat.backends.onnx.session import Session, open_session
 from vlmchat.families.prompt import Prompt
 from vlmchat.families.spec import DecoderSpec, Floats
@@ -18,6 +17,11 @@ Cache = list[NDArray[Any]]
 """The keys and then the values of each block, as `[sequences, kv_heads, capacity, head_dim]`."""
 
 _SHOWN, _HIDDEN = np.float32(0), np.float32(-1e30)
+
+
+def windows(spec: DecoderSpec) -> list[int]:
+    """Each kind of block has a rotary table and a mask of its own. 0 stands for those that see all earlier tokens."""
+    return sorted({block.sliding_window or 0 for block in spec.blocks})
 
 
 def rotary_tables(spec: DecoderSpec, prompt: Prompt, start: int, stop: int) -> Floats:
