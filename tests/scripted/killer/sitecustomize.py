@@ -58,3 +58,8 @@ def connect(*arguments, real=sqlite3.connect, **options):
 
 sys.addaudithook(audit)
 socket.socket.send, os.fsync, sqlite3.connect = send, fsync, connect
+
+if ROLE == "answer":  # Text is joined by a timer, which would make the number of sends depend on the clock.
+    from vlmchat.worker import outbox
+
+    outbox.Text = type("NeverJoined", (), {})
