@@ -21,6 +21,8 @@ QUESTION = "Read the word on the sign, then describe this picture in great detai
 TOKENS = 128
 PHOTOS = {"coffee.png": "coffee", "chelsea.png": r"\bcat\b", "astronaut.png": "woman|astronaut", "rocket.jpg": "rocket"}
 """Each photo, and what a description of it says."""
+LEAST_RIGHT = 0.85
+"""The starter model misses a few. Rows that were mixed up would be right a quarter of the time."""
 WORDS = ["HOTEL", "TAXI", "EXIT", "MUSEUM", "BAKERY", "GARAGE", "POLICE"]
 
 
@@ -49,6 +51,8 @@ def summary(name: str, seconds: float, answers: list[dict], subjects: dict[Path,
         f"{name}: {len(answers)} pictures, {seconds / len(answers):.2f} s each; {full} reach {TOKENS} tokens, ", end=""
     )
     print(f"{mean(map(len, texts)):.0f} characters on average, {right} name their own picture's subject", flush=True)
+    if right < LEAST_RIGHT * len(answers):
+        raise SystemExit(f"Wanted: at least {LEAST_RIGHT:.0%} that name their subject.")
     return seconds / len(answers)
 
 
