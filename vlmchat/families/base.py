@@ -226,8 +226,11 @@ class TunedFamily(Family):
     def normalisation(self) -> Floats:
         return pixels.normalisation(self.checkpoint.preprocessor)
 
+    def tile(self, view: pixels.View) -> Floats:
+        return pixels.normalise(view.levels(), self.normalisation)
+
     def tiles(self, picture: Picture, layout: Layout) -> list[Floats]:
-        return [pixels.normalise(view.levels(), self.normalisation) for view in self.views(picture, layout)]
+        return [self.tile(view) for view in self.views(picture, layout)]
 
     @abstractmethod
     def patches(self, width: int, height: int) -> Patches:

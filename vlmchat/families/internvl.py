@@ -11,17 +11,7 @@ from vlmchat.families.boxes import Frame
 from vlmchat.families.checkpoint import Config
 from vlmchat.families.layers import llama_decoder
 from vlmchat.families.prompt import Layout, Slot
-from vlmchat.families.spec import (
-    ACTIVATIONS,
-    Block,
-    DecoderSpec,
-    Floats,
-    Linear,
-    Merge,
-    Norm,
-    Patches,
-    VisionSpec,
-)
+from vlmchat.families.spec import ACTIVATIONS, Block, DecoderSpec, Floats, Linear, Merge, Norm, Patches, VisionSpec
 from vlmchat.request import Detail, Picture
 
 VISION_DEFAULTS: Config = {

@@ -12,18 +12,7 @@ from vlmchat.families.checkpoint import Config
 from vlmchat.families.layers import rope_settings
 from vlmchat.families.prompt import Slot
 from vlmchat.families.qwen2_5_vl import Qwen25Vl
-from vlmchat.families.spec import (
-    ACTIVATIONS,
-    Block,
-    Floats,
-    Ints,
-    Linear,
-    Merge,
-    Norm,
-    Patches,
-    Step,
-    VisionSpec,
-)
+from vlmchat.families.spec import ACTIVATIONS, Block, Floats, Ints, Linear, Merge, Norm, Patches, Step, VisionSpec
 
 
 def _neighbours(places: Ints, side: int) -> tuple[Ints, Floats]:

@@ -14,7 +14,7 @@ from vlmchat.backends.caches import FeatureCache
 from vlmchat.backends.onnx.session import Session, open_session
 from vlmchat.events import Progress
 from vlmchat.families.base import TunedFamily
-from vlmchat.families.pixels import View, normalise
+from vlmchat.families.pixels import View
 from vlmchat.families.prompt import Slot
 from vlmchat.families.spec import Floats, Patches
 
@@ -53,7 +53,7 @@ class Encoder:
     def _run(self, job: Job, session: Session, view: View) -> Floats | None:
         if job.stopped.is_set():
             return None
-        feeds = _feeds(self._family.patches(*view.size), normalise(view.levels(), self._family.normalisation))
+        feeds = _feeds(self._family.patches(*view.size), self._family.tile(view))
         features: Floats = session.run(None, {name: feeds[name] for name in self._inputs})[0]
         return features
 

@@ -90,13 +90,13 @@ class Layers:
         """`attend` turns q, k and v, side by side, into the heads' outputs."""
         g = self.graph
         heads = attend(self.linear(self.norm(x, block.attention_norm), block.qkv, recipe.qkv))
-        x = g.op("Add", x, self.norm(self.linear(heads, block.out, recipe.out, block.out_scale), block.out_norm))
+        branch = self.linear(heads, block.out, recipe.out, block.out_scale)
+        x = g.op("Add", x, self.norm(branch, block.out_norm))
         middle = self.linear(self.norm(x, block.mlp_norm), block.up, recipe.up)
         if block.gated:
             gate, value = g.ops(2, "Split", middle, axis=-1, num_outputs=2)
             middle = g.op("Mul", self.activate(gate, block.activation), value)
         else:
             middle = self.activate(middle, block.activation)
-        return g.op(
-            "Add", x, self.norm(self.linear(middle, block.down, recipe.down, block.down_scale), block.down_norm)
-        )
+        branch = self.linear(middle, block.down, recipe.down, block.down_scale)
+        return g.op("Add", x, self.norm(branch, block.down_norm))
