@@ -23,10 +23,17 @@ def row_errors(tmp_path, x, weight, rounding):
     return (np.linalg.norm(y - exact, axis=-1) / np.linalg.norm(exact, axis=-1))[0]
 
 
-def test_byte_products_do_not_saturate_at_their_worst(tmp_path):
-    assert (
-        row_errors(tmp_path, np.ones((1, 8, 64), np.float32), np.ones((16, 64), np.float32), Rounding(8)).max() < 0.01
-    )
+@pytest.mark.parametrize(("tokens", "rounding"), [(8, Rounding(8)), (1, Rounding(8, group=64))])
+def test_byte_products_do_not_saturate_at_their_worst(tmp_path, tokens, rounding):
+    x, weight = np.ones((1, tokens, 64), np.float32), np.ones((16, 64), np.float32)
+    assert row_errors(tmp_path, x, weight, rounding).max() < 0.01
+
+
+def test_a_huge_channel_blurs_only_its_own_group(tmp_path):
+    x, weight = noise(1, 1, 1024), noise(64, 1024, seed=1)
+    x[..., 5], weight[:, 5] = 100, 0
+    plain, grouped = (row_errors(tmp_path, x, weight, Rounding(8, group=group)).max() for group in (None, 64))
+    assert grouped < plain * 0.7
 
 
 def test_one_huge_token_does_not_blur_the_others(tmp_path):
@@ -45,14 +52,15 @@ def test_one_huge_channel_does_not_blur_the_others(tmp_path):
 
 @pytest.mark.parametrize("inputs", [128, 40, 7])
 def test_4_bit_products_are_close_at_any_width(tmp_path, inputs):
-    assert row_errors(tmp_path, noise(1, 4, inputs), noise(64, inputs, seed=1), Rounding(4, 32)).max() < 0.12
+    assert row_errors(tmp_path, noise(1, 4, inputs), noise(64, inputs, seed=1), Rounding(4, 32, group=32)).max() < 0.12
 
 
 def test_zero_weights_stay_zero():
     zeros = np.zeros((2, 32), np.float32)
     integers, scales = quantise.to_8bit(zeros)
     assert not integers.any() and np.isfinite(scales).all()
-    assert not quantise.to_4bit(zeros)[1].any()
+    assert not quantise.to_4bit(zeros, 32)[1].any()
+    assert (quantise.to_grouped_8bit(zeros, 32)[0] == 128).all()
 
 
 def test_both_channels_of_a_rotary_pair_get_its_whole_range():

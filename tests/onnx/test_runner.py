@@ -138,12 +138,38 @@ def test_an_8_bit_cache_follows_float32_through_chunks_steps_and_batches(engine,
     assert compare(references, alone).tokens == 32 and compare(references, alone).mean_kl < 0.02
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3"])
+def test_a_small_decoders_single_steps_score_the_likeliest_tokens_again(engine, monkeypatch, tmp_path, name):
+    family, target, _ = engine(tiny_folder(name), "8bit")
+    request = asking("a cat", PICTURES[0], tokens=16)
+    reference = trace(BACKEND.load(*engine(tiny_folder(name), "full")), request)
+
+    def steps(rescored):
+        monkeypatch.setattr("vlmchat.backends.onnx.decoder_graph._RESCORED_TOKENS", rescored)
+        BACKEND.build(family, target, tmp_path, lambda event: None)
+        return np.array(trace(BACKEND.load(family, target, tmp_path), request, reference.tokens).logits[1:])
+
+    rough, some, exact = steps(1), steps(8), steps(10**6)
+    assert (exact - reference.logits[1:]).std() < (rough - reference.logits[1:]).std()
+    again = ~np.isclose(some, rough, atol=1e-5)
+    assert again.sum(axis=1).max() == 7 and again[np.arange(len(again)), np.argsort(rough)[:, -3]].all()
+    np.testing.assert_allclose(some[again], exact[again], atol=1e-4)
+
+
+def test_a_large_decoder_keeps_one_copy_of_its_weights(engine, monkeypatch, tmp_path):
+    monkeypatch.setattr("vlmchat.backends.onnx.build._SMALL_DECODER_WEIGHTS", 1000)
+    family, target, small = engine(tiny_folder("smolvlm"), "8bit")
+    BACKEND.build(family, target, tmp_path, (events := []).append)
+    assert {path.stem for path in small.iterdir()} - {path.stem for path in tmp_path.iterdir()} == {"single"}
+    assert events[-1].done == events[-1].total
+
+
 def test_running_an_engine_does_not_import_the_slow_library_that_writes_one():
     code = "import sys, vlmchat.backends.onnx.runner; print('onnx' in sys.modules, 'onnxruntime' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "True"]
 
 
-@pytest.mark.parametrize("file", ["vision.onnx", "decoder.data", "embedding.npy"])
+@pytest.mark.parametrize("file", ["vision.onnx", "decoder.data", "single.data", "embedding.npy"])
 def test_a_cut_short_engine_asks_for_a_rebuild(engine, tmp_path, file):
     family, target, folder = engine(tiny_folder("smolvlm"), "8bit")
     copy = shutil.copytree(folder, tmp_path / "engine")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -137,6 +138,10 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Floats:
         return self.stored(name).astype(np.float32, copy=False)
+
+    def count(self, *linears: Linear) -> int:
+        """How many weights these have, without their biases."""
+        return sum(prod(self.shape(f"{module}.weight")) for linear in linears for module in linear.modules)
 
     def linear(self, linear: Linear) -> tuple[Floats, Floats | None]:
         """The weight `[outputs, inputs]`, and the bias if any of the modules has one."""

@@ -86,6 +86,10 @@ class Block:
     sliding_window: int | None = None
     """In a decoder: the token at place p sees none before p - sliding_window + 1. It turns by the sliding table."""
 
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.qkv, self.out, self.up, self.down
+
 
 @dataclass(frozen=True)
 class VisionSpec:
@@ -106,6 +110,11 @@ class VisionSpec:
     taps: tuple[tuple[int, tuple[Step, ...]], ...] = ()
     """(index of a block, projector of its output). The k-th is added to the output of the decoder's k-th block."""
 
+    @property
+    def linears(self) -> list[Linear]:
+        """Those of the blocks."""
+        return [linear for block in self.blocks for linear in block.linears]
+
 
 @dataclass(frozen=True)
 class Patches:
@@ -123,6 +132,11 @@ class Patches:
     """`[patches, head_dim / 2]`, for a rotary encoder. Element i of a head turns with element i + head_dim / 2."""
     windows: Ints | None = None
     """`[windows, largest window]`: the indices of each window's patches, padded with -1."""
+
+    def window_places(self) -> Ints:
+        """Where each patch stands in the flattened `windows`."""
+        assert self.windows is not None
+        return np.argsort(self.windows.ravel())[np.count_nonzero(self.windows < 0) :]  # the padding sorts first
 
     def cut(self, tile: Floats) -> Floats:
         """From `[3, height, width]` to `[patches, 3 * frames * side * side]`, each like a convolution's kernel."""
@@ -151,3 +165,8 @@ class DecoderSpec:
     """Names the embedding's module when the two are tied."""
     mutual: bool = False
     """Its prompts have runs of tokens that all see each other."""
+
+    @property
+    def linears(self) -> list[Linear]:
+        """Those of the blocks."""
+        return [linear for block in self.blocks for linear in block.linears]

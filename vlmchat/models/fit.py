@@ -22,6 +22,7 @@ Runtime = tuple[str, str]
 _GB = 10**9
 _PACKED_BYTES = {"8bit": 1.15, "4bit": 0.7}
 """For each parameter, with scales and the layers that stay wider."""
+_SMALL_PARAMETERS = 300e6
 _TEXT_TOKENS = 2048
 _ROWS_ALIVE = 16
 """How many times a vision layer's input is in memory at its peak: q, k, v, the MLP's middle and the residual."""
@@ -77,6 +78,8 @@ def needs(shape: Shape, backend: str, device: str, weights: Weights, cards: int 
     """With the largest picture allowed and some pages of text in the context."""
     value_bytes = 4 if device == "cpu" else 2
     weight_bytes = shape.parameters * _PACKED_BYTES.get(weights, value_bytes)
+    if (backend, weights) == ("onnx", "8bit") and shape.parameters < _SMALL_PARAMETERS:
+        weight_bytes *= 1.6  # a small decoder is held twice
     cache_bytes = shape.cache_values * (shape.picture_tokens + _TEXT_TOKENS) * value_bytes
     tiles = min(shape.tiles, 4) if backend == "onnx" else shape.tiles
     picture_bytes = tiles * shape.tile_patches * shape.vision_width * _ROWS_ALIVE * value_bytes

@@ -1,7 +1,6 @@
 """Which matrices get how many bits, and the pass that packs them. The card holds one decoder layer at a time."""
 
 from functools import partial
-from math import prod
 
 import torch
 from torch import Tensor
@@ -18,27 +17,22 @@ from vlmchat.backends.cuda.plain import PlainOps
 from vlmchat.backends.cuda.positions import Positions
 from vlmchat.events import Progress, Report
 from vlmchat.families.base import TunedFamily
-from vlmchat.families.spec import Activation, Block, Linear
+from vlmchat.families.spec import Activation, Linear
 from vlmchat.request import Sampling
 
 _LARGE_TOWER = {8: 500_000_000, 4: 2_000_000_000}
 """The parameters from which a vision tower is packed to these bits. Packing a small one costs time and saves little."""
 
 
-def _linears(block: Block) -> tuple[Linear, ...]:
-    return block.qkv, block.out, block.up, block.down
-
-
 def plan(family: TunedFamily, bits: int) -> dict[Linear, int]:
     """The bits of each matrix that is packed. The vocabulary and the layers that rounding hurts most keep 8."""
     decoder, tower = family.decoder, family.vision.blocks
-    modules = [module for block in tower for linear in _linears(block) for module in linear.modules]
-    parameters = sum(prod(family.checkpoint.shape(f"{module}.weight")) for module in modules)
+    parameters = family.checkpoint.count(*family.vision.linears)
     chosen = {embedding_of(decoder): 8, decoder.head: 8}
     if parameters >= _LARGE_TOWER[8]:
         tower_bits = bits if parameters >= _LARGE_TOWER[4] else 8
-        chosen |= {linear: 8 if linear == block.down else tower_bits for block in tower for linear in _linears(block)}
-    chosen |= {linear: bits for block in decoder.blocks for linear in _linears(block)}
+        chosen |= {linear: 8 if linear == block.down else tower_bits for block in tower for linear in block.linears}
+    chosen |= dict.fromkeys(decoder.linears, bits)
     if decoder.kv_heads < decoder.heads:  # an error in a shared key or value reaches several heads, and they are few
         chosen |= {block.qkv: 8 for block in decoder.blocks}
     edge = max(len(decoder.blocks) // 8, 1)
@@ -51,8 +45,7 @@ class _Packer(Loader):
     def __init__(self, family: TunedFamily, engine: Engine, ops: PlainOps, bits: int, report: Report) -> None:
         super().__init__(family.checkpoint, engine, ops)
         self.plan = plan(family, bits)
-        in_decoder = [linear for block in family.decoder.blocks for linear in _linears(block)]
-        self.calibrated = {linear for linear in in_decoder if self.plan[linear] == 4}
+        self.calibrated = {linear for linear in family.decoder.linears if self.plan[linear] == 4}
         self._report = report
 
     def matrix(self, linear: Linear, gated: bool = False, scale: str | None = None) -> Matrix:
@@ -114,6 +107,6 @@ def pack_weights(family: TunedFamily, engine: Engine, ops: PlainOps, bits: int, 
             layer(recorder, x, partial(attend_from, 0, ops, positions, cache))
             if index < len(taps):
                 x += taps[index]
-        for linear, matrix in zip(_linears(block), (layer.qkv, layer.out, layer.up, layer.down), strict=True):
+        for linear, matrix in zip(block.linears, (layer.qkv, layer.out, layer.up, layer.down), strict=True):
             if linear in packer.calibrated:
                 packer.keep(linear, quantise.compensated(matrix, 4, torch.cat(recorder.inputs.pop(matrix))))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -52,8 +51,7 @@ class Vision:
             tile["angles"] = upload(patches.angles, device)
         if patches.windows is not None:
             tile["windows"] = upload(patches.windows, device)
-            places = np.argsort(patches.windows.ravel())[-len(tile["values"]) :]  # the padding sorts first
-            tile["places_in_windows"] = upload(places, device)
+            tile["window_places"] = upload(patches.window_places(), device)
         return tile
 
     def __call__(self, tile: Tile, depth: int | None = None) -> Tensor:
@@ -106,4 +104,4 @@ def _in_windows(q: Tensor, cache: Tensor, tile: Tile) -> Tensor:
     by_patch = q.view(len(q), cache.shape[1], -1), *cache.transpose(1, 2)
     queries, keys, values = (part[windows].transpose(1, 2) for part in by_patch)  # [windows, heads, patches, size]
     mixed = scaled_dot_product_attention(queries, keys, values, (windows >= 0)[:, None, None])
-    return mixed.transpose(1, 2).reshape(-1, q.shape[1])[tile["places_in_windows"]]
+    return mixed.transpose(1, 2).reshape(-1, q.shape[1])[tile["window_places"]]

@@ -9,7 +9,7 @@ from vlmchat.events import Report
 from vlmchat.families.base import Family, TunedFamily
 from vlmchat.request import Target, Weights
 
-RECIPE = 5
+RECIPE = 6
 """Raise this whenever a change to the graphs or the engine's files makes built engines wrong or slower."""
 
 

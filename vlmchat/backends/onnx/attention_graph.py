@@ -17,8 +17,8 @@ _ONE, _ZERO = np.array(1, np.float32), np.array(0, np.int8)
 
 
 class AttentionGraph:
-    def __init__(self, graph: Graph, spec: DecoderSpec) -> None:
-        self.graph, self.spec = graph, spec
+    def __init__(self, graph: Graph, spec: DecoderSpec, reads_prompts: bool) -> None:
+        self.graph, self.spec, self.reads_prompts = graph, spec, reads_prompts
         self.places = [
             graph.input("last_places", np.int32, ["batch"]),
             graph.input("longest", np.int32, [1]),
@@ -26,7 +26,7 @@ class AttentionGraph:
             graph.input("sin", np.float32, ["table", "frequencies"]),
         ]
         self.table_rows = {w: graph.input(f"table_rows{w}", np.int64, ["batch", "tokens"]) for w in windows(spec)}
-        masked = windows(spec) if spec.mutual else []
+        masked = windows(spec) if spec.mutual and reads_prompts else []
         self.masks = {w: graph.input(f"mask{w}", np.float32, [1, 1, "masked", "seen"]) for w in masked}
         self.start = graph.input("start", np.int64, [1])
         self.answering = graph.input("answering", np.bool_, [1])
@@ -40,7 +40,7 @@ class AttentionGraph:
         one = partial(self.causal, qkv=qkv, past=past, window=window, rounded=bool(scales))
         # The operator reads an 8-bit cache twice as fast for one token, but 2.5 times slower for many.
         many = partial(self.widened if scales else self.in_prompt, qkv=qkv, past=past, window=window)
-        differ = scales or self.spec.mutual
+        differ = self.reads_prompts and (scales or self.spec.mutual)
         heads, *present = g.either(self.answering, one, many, [np.float32, dtype, dtype]) if differ else one(g)
         if scales:
             heads = g.op("Mul", heads, self.for_each_head(scales[1]))

@@ -1,4 +1,7 @@
-"""Builds an engine: `vision.onnx` and `decoder.onnx`, each with a `.data` file of weights, and `embedding.npy`."""
+"""Builds an engine: `embedding.npy`, and the graphs `vision`, `decoder` and, for a small decoder, `single`.
+
+Each graph is an `.onnx` file, with its weights in a `.data` file.
+"""
 
 import itertools
 from pathlib import Path
@@ -17,7 +20,8 @@ from vlmchat.families.base import TunedFamily
 from vlmchat.request import Target, Weights
 
 _CAREFUL = Rounding(8, rotation=64, by_row=True)
-_FOUR_BIT = Rounding(4, rotation=32)
+_FOUR_BIT = Rounding(4, rotation=32, group=32)
+_GROUPED = Rounding(8, group=64)
 VISION: dict[Weights, Recipe] = {
     "full": Recipe(),
     # Here each extra pass over the activations shows in the first token's time, so only those that pay are kept.
@@ -26,16 +30,21 @@ VISION: dict[Weights, Recipe] = {
 }
 DECODER: dict[Weights, Recipe] = {
     "full": Recipe(),
-    "8bit": Recipe(qkv=_CAREFUL, out=_CAREFUL, up=_CAREFUL, down=_CAREFUL),
-    "4bit": Recipe(qkv=_CAREFUL, out=_FOUR_BIT, up=_FOUR_BIT, down=_FOUR_BIT),
+    "8bit": Recipe(qkv=_CAREFUL, out=_CAREFUL, up=_CAREFUL, down=_CAREFUL, head=_CAREFUL),
+    "4bit": Recipe(qkv=_CAREFUL, out=_FOUR_BIT, up=_FOUR_BIT, down=_FOUR_BIT, head=_CAREFUL),
 }
+SINGLE = Recipe(qkv=_GROUPED, out=_GROUPED, up=_GROUPED, down=_GROUPED, head=_FOUR_BIT)
+"""For steps of one token. Groups need no rotation, so a block has a third of the nodes, but reads an eighth more."""
+_SMALL_DECODER_WEIGHTS = 200_000_000
+"""Up to here, the nodes saved outweigh the bytes added, and a second copy of the weights is cheap."""
 _WIDE_ENCODER = 2048
 """A narrower vision encoder stays at 8 bits: it takes little memory, and 4 bits would make it three times slower."""
 
 
 def build(family: TunedFamily, target: Target, folder: Path, report: Report) -> None:
     weights, vision, spec = target.weights, family.vision, family.decoder
-    steps, total = itertools.count(1), len(vision.blocks) + len(spec.blocks) + 1
+    single = weights == "8bit" and family.checkpoint.count(*spec.linears, spec.head) <= _SMALL_DECODER_WEIGHTS
+    steps, total = itertools.count(1), len(vision.blocks) + len(spec.blocks) * (2 if single else 1) + 1
 
     def step_done() -> None:
         report(Progress("build", "Writing the engine", next(steps), total))
@@ -47,12 +56,17 @@ def build(family: TunedFamily, target: Target, folder: Path, report: Report) -> 
         VisionGraph(layers, vision, VISION["8bit" if narrow else weights]).write(step_done)
         layers.graph.save(folder / "vision.onnx")
     with (folder / "decoder.data").open("wb") as data:
-        layers, head = Layers(Graph(data), family.checkpoint), None if weights == "full" else _CAREFUL
-        decoder = DecoderGraph(layers, spec, len(vision.taps), DECODER[weights], head)
+        decoder = DecoderGraph(Layers(Graph(data), family.checkpoint), spec, len(vision.taps), DECODER[weights])
         decoder.write(step_done)
         decoder.save(folder / "decoder.onnx", [None] * len(spec.blocks))
         if weights != "full":
-            decoder.save(folder / "decoder.onnx", _calibrate(OnnxRunner(family, target, folder)))
+            scales = _calibrate(OnnxRunner(family, target, folder))
+            decoder.save(folder / "decoder.onnx", scales)
+    if single:
+        with (folder / "single.data").open("wb") as data:
+            decoder = DecoderGraph(Layers(Graph(data), family.checkpoint), spec, len(vision.taps), SINGLE, single=True)
+            decoder.write(step_done)
+            decoder.save(folder / "single.onnx", scales)
     step_done()
 
 

@@ -39,49 +39,41 @@ def _untouched(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 class Decoder:
     def __init__(self, spec: DecoderSpec, engine: Path, threads: int) -> None:
         self._spec = spec
-        self._session = open_session(engine / "decoder.onnx", threads)
+        self._general = open_session(engine / "decoder.onnx", threads)
+        self._single = open_session(engine / "single.onnx", threads) if (engine / "single.onnx").exists() else None
 
     def new_cache(self, sequences: int, capacity: int) -> Cache:
         shape = sequences, self._spec.kv_heads, capacity, self._spec.head_dim
-        pasts = [graph_input for graph_input in self._session.get_inputs() if graph_input.name.startswith("past")]
+        pasts = [graph_input for graph_input in self._general.get_inputs() if graph_input.name.startswith("past")]
         return [_untouched(shape, np.int8 if past.type == "tensor(int8)" else np.float32) for past in pasts]
 
     def bind(self, cache: Cache, sequences: slice = slice(None)) -> "Bound":
-        return Bound(self._session, [half[sequences] for half in cache], self._spec)
+        cache = [half[sequences] for half in cache]
+        general = _Binding(self._general, cache, self._spec)
+        return Bound(self._spec, general, _Binding(self._single, cache, self._spec) if self._single else general)
 
 
 class Bound:
-    """The graph with one cache bound as both its past and its present."""
+    """The decoder with one cache."""
 
-    def __init__(self, session: Session, cache: Cache, spec: DecoderSpec) -> None:
-        self._capacity = cache[0].shape[2]
-        self._cache = cache  # the binding holds only addresses
-        self._session, self._binding = session, session.io_binding()
-        self._spec, self._windows = spec, windows(spec)
-        self._table: Floats | None = None
+    def __init__(self, spec: DecoderSpec, general: "_Binding", single: "_Binding") -> None:
+        self._spec, self._general, self._single = spec, general, single
         if spec.mutual:
-            self._mask([np.zeros((1, 1), np.float32)] * len(self._windows))
-        for index, half in enumerate(cache):
-            assert half.flags.c_contiguous
-            self._binding.bind_cpu_input(f"past{index}", half)
-            self._output(f"present{index}", half)
-
-    def _output(self, name: str, array: NDArray[Any]) -> None:
-        self._binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+            self._mask([np.zeros((1, 1), np.float32) for _ in windows(spec)])
 
     def _mask(self, masks: list[Floats]) -> None:
         """What each token of a prompt may see, for each kind of block. A step reads none of them."""
-        for window, mask in zip(self._windows, masks, strict=True):
-            self._binding.bind_cpu_input(f"mask{window}", mask[None, None])
+        for window, mask in zip(windows(self._spec), masks, strict=True):
+            self._general.feed(f"mask{window}", mask[None, None])
 
     def read(self, x: Floats, prompt: Prompt, start: int) -> Floats:
         """Append the prompt's tokens from `start` on, and give the last one's logits."""
-        stop = start + x.shape[2]
-        if self._spec.mutual:
+        spec, stop = self._spec, start + x.shape[2]
+        if spec.mutual:
             seen, places = np.arange(stop), np.arange(start, stop)[:, None]
             reached = seen <= prompt.horizons(start, stop)[:, None]
-            self._mask([np.where(reached & (seen > places - (w or stop)), _SHOWN, _HIDDEN) for w in self._windows])
-        logits: Floats = self._run(x, rotary_tables(self._spec, prompt, start, stop), [start], answering=False)[0, 0]
+            self._mask([np.where(reached & (seen > places - (w or stop)), _SHOWN, _HIDDEN) for w in windows(spec)])
+        logits: Floats = self._general.run(x, rotary_tables(spec, prompt, start, stop), [start], answering=False)[0, 0]
         return logits
 
     def step(self, x: Floats, rotary: Floats, starts: Sequence[int]) -> Floats:
@@ -89,29 +81,60 @@ class Bound:
 
         `x` is `[1 + taps, sequences, tokens, hidden]`, and `rotary` holds `rotary_tables` for all those tokens.
         """
-        return self._run(x, rotary, starts, answering=True)
+        return (self._single if x.shape[1:3] == (1, 1) else self._general).run(x, rotary, starts, answering=True)
 
-    def _run(self, x: Floats, rotary: Floats, starts: Sequence[int], *, answering: bool) -> Floats:
-        _, sequences, tokens, _ = x.shape
-        logits = np.empty((sequences, tokens if answering else 1, self._spec.vocabulary), np.float32)
-        self._output("logits", logits)
-        assert max(starts) + tokens <= self._capacity
-        rows = np.arange(len(self._windows) * sequences * tokens).reshape(-1, sequences, tokens)
-        if self._table is None:  # only its first rows are read, but the operator wants one for each cached token
-            self._table = np.zeros((2, len(rows) * max(self._capacity, sequences), rotary.shape[-1]), np.float32)
-            self._binding.bind_cpu_input("cos", self._table[0])
-            self._binding.bind_cpu_input("sin", self._table[1])
-        self._table[:, : rows.size] = rotary.reshape(2, rows.size, -1)
+
+class _Binding:
+    """A graph with one cache as both its past and its present. Its inputs stay bound while their shapes last."""
+
+    def __init__(self, session: Session, cache: Cache, spec: DecoderSpec) -> None:
+        self._session, self._binding = session, session.io_binding()
+        self._spec, self._kinds, self._capacity = spec, windows(spec), cache[0].shape[2]
+        self._inputs: dict[str, NDArray[Any]] = {}  # the binding holds only addresses
+        self._form: tuple[int, ...] = ()
+        for index, half in enumerate(cache):
+            self.feed(f"past{index}", half)
+            self._output(f"present{index}", half)
+
+    def feed(self, name: str, array: NDArray[Any]) -> None:
+        assert array.flags.c_contiguous
+        self._inputs[name] = array
+        self._binding.bind_cpu_input(name, array)
+
+    def _output(self, name: str, array: NDArray[Any]) -> None:
+        self._binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+
+    def _prepare(self, shape: tuple[int, ...], frequencies: int, answering: bool) -> None:
+        _, sequences, tokens, _ = shape
+        self._x = np.empty(shape, np.float32)
+        self._logits = np.empty((sequences, tokens if answering else 1, self._spec.vocabulary), np.float32)
+        self._output("logits", self._logits)
+        rows = np.arange(len(self._kinds) * sequences * tokens).reshape(-1, sequences, tokens)
+        # Only its first rows are read, but the operator wants one for each cached token.
+        table = _untouched((2, len(rows) * max(self._capacity, sequences), frequencies), np.float32)
+        self._rotary = table[:, : rows.size]
         feeds = {
-            **{f"x{index}": np.ascontiguousarray(part) for index, part in enumerate(x)},
-            **{f"table_rows{window}": part for window, part in zip(self._windows, rows, strict=True)},
-            "last_places": np.array(starts, np.int32) + (tokens - 1),
-            "start": np.array(starts[:1], np.int64),
+            **{f"x{index}": part for index, part in enumerate(self._x)},
+            **{f"table_rows{window}": part for window, part in zip(self._kinds, rows, strict=True)},
+            "cos": table[0],
+            "sin": table[1],
             "answering": np.array([answering]),
-            "first_scored": np.array([-logits.shape[1]], np.int64),
-            "longest": np.array([max(starts) + tokens], np.int32),
+            "first_scored": np.array([-self._logits.shape[1]], np.int64),
+            "last_places": np.empty(sequences, np.int32),
+            "longest": np.empty(1, np.int32),
+            "start": np.empty(1, np.int64),
         }
-        for name, value in feeds.items():
-            self._binding.bind_cpu_input(name, value)
+        for name, array in feeds.items():
+            self.feed(name, array)
+
+    def run(self, x: Floats, rotary: Floats, starts: Sequence[int], *, answering: bool) -> Floats:
+        if self._form != (form := (*x.shape, answering)):
+            self._prepare(x.shape, rotary.shape[-1], answering)
+            self._form = form
+        ends = [start + x.shape[2] for start in starts]
+        assert max(ends) <= self._capacity
+        self._x[:], self._rotary[:] = x, rotary.reshape(self._rotary.shape)
+        self._inputs["last_places"][:] = [end - 1 for end in ends]
+        self._inputs["longest"][0], self._inputs["start"][0] = max(ends), starts[0]
         self._session.run_with_iobinding(self._binding)
-        return logits
+        return self._logits.copy()

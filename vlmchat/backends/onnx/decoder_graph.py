@@ -5,22 +5,28 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from onnx import TensorProto
 
+from vlmchat.backends.onnx import quantise
 from vlmchat.backends.onnx.attention_graph import AttentionGraph, CacheScales, Qkv
-from vlmchat.backends.onnx.graph import Value
-from vlmchat.backends.onnx.layers import Layers, Recipe, Rounding
-from vlmchat.families.spec import Block, DecoderSpec
+from vlmchat.backends.onnx.graph import Value, ints
+from vlmchat.backends.onnx.layers import Layers, Recipe
+from vlmchat.families.spec import Block, DecoderSpec, Floats
 
 _HEAD_SLICE_WEIGHTS = 2**25
 """The output layer is quantised in slices, as its float32 copies would otherwise be a build's peak of memory."""
+_RESCORED_TOKENS = 256
 
 
 class DecoderGraph:
-    """`write` adds all that has weights. `save` adds the attention, so it can be repeated with another cache type."""
+    """`write` adds all that has weights. `save` adds the attention, so it can be repeated with another cache type.
 
-    def __init__(self, layers: Layers, spec: DecoderSpec, taps: int, recipe: Recipe, head: Rounding | None) -> None:
+    A `single` graph reads one token of an answer, and never a prompt.
+    """
+
+    def __init__(self, layers: Layers, spec: DecoderSpec, taps: int, recipe: Recipe, single: bool = False) -> None:
         self.layers, self.graph, self.spec = layers, layers.graph, spec
-        self.taps, self.recipe, self.head = taps, recipe, head
+        self.taps, self.recipe, self.single = taps, recipe, single
         self.attention_inputs: list[Qkv] = []
 
     def write(self, block_done: Callable[[], None]) -> None:
@@ -47,13 +53,23 @@ class DecoderGraph:
         checkpoint, (module,) = self.layers.checkpoint, self.spec.head.modules
         weight = checkpoint.stored(f"{module}.weight")
         slices = np.array_split(weight, -(-weight.size // _HEAD_SLICE_WEIGHTS))
-        parts = [self.layers.product(x, rows.astype(np.float32), None, self.head) for rows in slices]
+        parts = [self.layers.product(x, rows.astype(np.float32), None, self.recipe.head) for rows in slices]
         logits = parts[0] if len(parts) == 1 else self.graph.op("Concat", *parts, axis=-1)
+        if self.single:
+            logits = self.rescored(logits, x, weight.astype(np.float32))
         bias = f"{module}.bias"
         return self.graph.op("Add", logits, checkpoint.tensor(bias)) if bias in checkpoint else logits
 
+    def rescored(self, rough: Value, x: Value, weight: Floats) -> Value:
+        """The likeliest tokens' logits again, from 8-bit rows. That lets the whole layer be read in 4 bits."""
+        g, (integers, scales) = self.graph, quantise.to_8bit(weight)
+        _, tokens = g.ops(2, "TopK", rough, ints(min(_RESCORED_TOKENS, len(weight))), sorted=0)
+        rows = g.op("Cast", g.op("Gather", integers, tokens), to=TensorProto.FLOAT)
+        sums = g.op("ms.FusedMatMul", x, g.reshape(rows, -1, self.spec.width), transB=1)
+        return g.op("ScatterElements", rough, tokens, g.op("Mul", sums, g.op("Gather", scales, tokens)), axis=-1)
+
     def save(self, path: Path, cache_scales: Sequence[CacheScales]) -> None:
-        attention = AttentionGraph(self.graph.fork(), self.spec)
+        attention = AttentionGraph(self.graph.fork(), self.spec, reads_prompts=not self.single)
         for index, (qkv, scales) in enumerate(zip(self.attention_inputs, cache_scales, strict=True)):
             attention.graph.rename(attention.attend(index, qkv, scales), f"heads{index}")
         attention.graph.save(path)

@@ -24,15 +24,14 @@ _SECOND_COPY_BYTES = 400 * 2**20
 
 
 def _feeds(patches: Patches, tile: Floats) -> dict[str, NDArray[Any]]:
-    values = patches.cut(tile)
-    feeds: dict[str, NDArray[Any]] = {"values": values[None]}
+    feeds: dict[str, NDArray[Any]] = {"values": patches.cut(tile)[None]}
     if patches.table_rows is not None and patches.table_weights is not None:
         feeds |= {"table_rows": patches.table_rows, "table_weights": patches.table_weights[..., None]}
     if patches.angles is not None:
         feeds["angles"] = patches.angles[None]
     if (windows := patches.windows) is not None:
-        places = np.argsort(windows.ravel())[-len(values) :]  # the padding sorts first
-        feeds |= {"windows": windows, "window_mask": (windows >= 0).astype(np.int32), "window_places": places}
+        mask = (windows >= 0).astype(np.int32)
+        feeds |= {"windows": windows, "window_mask": mask, "window_places": patches.window_places()}
     return feeds
 
 

@@ -20,16 +20,19 @@ class Rounding:
     """Rotate blocks of this many inputs first, so that no single channel sets the range."""
     by_row: bool = False
     """Bring each token to the same size first, so that no single token does."""
+    group: int | None = None
+    """Give this many inputs a scale of their own, in weights and activations. Fast for one token, slow for many."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The rounding of each linear layer of a block. `None` is float32."""
+    """The rounding of each linear layer of a block, and of a decoder's output layer. `None` is float32."""
 
     qkv: Rounding | None = None
     out: Rounding | None = None
     up: Rounding | None = None
     down: Rounding | None = None
+    head: Rounding | None = None
 
 
 class Layers:
@@ -53,9 +56,10 @@ class Layers:
             rotation = quantise.rotation_for(inputs, rounding.rotation)
             weight = quantise.rotate(weight, rotation)
             x = g.reshape(g.op("MatMul", g.reshape(x, 0, -1, len(rotation)), rotation), 0, -1, inputs)
-        if rounding.bits == 4 and inputs % quantise.GROUP == 0:
-            shape = {"K": inputs, "N": len(weight), "bits": 4, "block_size": quantise.GROUP}
-            return self._add(g.op("ms.MatMulNBits", x, *quantise.to_4bit(weight), **shape, accuracy_level=4), bias)
+        if rounding.group and inputs % rounding.group == 0:
+            shape = {"K": inputs, "N": len(weight), "bits": rounding.bits, "block_size": rounding.group}
+            packed = (quantise.to_4bit if rounding.bits == 4 else quantise.to_grouped_8bit)(weight, rounding.group)
+            return self._add(g.op("ms.MatMulNBits", x, *packed, **shape, accuracy_level=4), bias)
         integers, scales = quantise.to_8bit(weight)
         if not rounding.by_row:
             return g.op("ms.DynamicQuantizeMatMul", x, integers.T, scales, "", "" if bias is None else bias)

@@ -8,9 +8,6 @@ from numpy.typing import NDArray
 
 from vlmchat.families.spec import Floats
 
-GROUP = 32
-"""4-bit weights that share a scale."""
-
 
 @cache
 def hadamard(size: int) -> Floats:
@@ -43,12 +40,19 @@ def to_8bit(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
     return np.rint(weight / scales[:, None]).astype(np.int8), scales
 
 
-def to_4bit(weight: Floats) -> tuple[NDArray[np.uint8], Floats]:
-    """Pairs of nibbles `[outputs, groups, GROUP / 2]` with 8 as zero, and a scale for each group.
+def to_grouped_8bit(weight: Floats, group: int) -> tuple[NDArray[np.uint8], Floats]:
+    """Bytes `[outputs, groups, group]` with 128 as zero, and a scale for each group."""
+    groups = weight.reshape(len(weight), -1, group)
+    scales = np.maximum(np.abs(groups).max(axis=2) / 127, np.float32(1e-12))
+    return (np.rint(groups / scales[..., None]) + 128).astype(np.uint8), scales
+
+
+def to_4bit(weight: Floats, group: int) -> tuple[NDArray[np.uint8], Floats]:
+    """Pairs of nibbles `[outputs, groups, group / 2]` with 8 as zero, and a scale for each group.
 
     Each group takes the best of several scales, as clipping its largest weight often serves the others better.
     """
-    groups = weight.reshape(-1, GROUP)
+    groups = weight.reshape(-1, group)
     peak = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1)
     unit = groups / np.where(peak == 0, np.float32(1), -peak)
     best_gain, best_reach = np.full(len(groups), -1, np.float32), np.zeros(len(groups), np.float32)
@@ -60,4 +64,4 @@ def to_4bit(weight: Floats) -> tuple[NDArray[np.uint8], Floats]:
         better = fitted * overlap > best_gain
         best_gain[better], best_reach[better], scales[better] = (fitted * overlap)[better], reach, fitted[better]
     nibbles = (np.clip(np.rint(unit * best_reach[:, None]), -8, 7) + 8).astype(np.uint8)
-    return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).reshape(len(weight), -1, GROUP // 2), scales
+    return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).reshape(len(weight), -1, group // 2), scales

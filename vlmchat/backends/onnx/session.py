@@ -10,12 +10,14 @@ Session = Any
 
 
 def open_session(path: Path, threads: int) -> Session:
-    """Its threads spin for a moment after a run, as by default: waking them for each token slows decoding."""
+    """Its threads spin between tokens, as waking them is slow, but no longer: the next run may be another graph's."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # they are written fused
     options.enable_mem_pattern = False  # a pattern is kept for every input shape, and prompts have many
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "1500")
+    options.add_session_config_entry("session.prepack.enable_parallel", "1")
     try:
         return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # the runtime's errors share no other base
