@@ -7,10 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from benchmarks.cpu import arithmetic, gguf_files, pictures
+from benchmarks.cpu import gguf_files, pictures
 from benchmarks.processes import VLMCHAT, fresh_home, run
 from vlmchat import machine
-from vlmchat.cli.memory_limit import decode_limit, read_rate
+from vlmchat.backends.limits import cpu_decode_limit, read_rate
+from vlmchat.backends.onnx.limits import first_token_limit_s
 from vlmchat.families import open_family
 from vlmchat.models import catalogue, store
 from vlmchat.request import Picture, Request, Turn
@@ -56,8 +57,8 @@ def limits(folder: Path) -> dict[str, float]:
     prompt = family.prompt(Request((turn,), detail="high"), "cpu")
     return {
         "read_gb_per_s": rate / 1e9,
-        "decode_limit_tokens_per_s": decode_limit(family, "8bit", len(prompt), rate),
-        "first_token_limit_s": arithmetic.first_token_limit_s(family, prompt),
+        "decode_limit_tokens_per_s": cpu_decode_limit(family, "8bit", len(prompt), rate),
+        "first_token_limit_s": first_token_limit_s(family, prompt),
     }
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from benchmarks.gpu import models
 from benchmarks.processes import VLMCHAT, fresh_home, run
-from vlmchat.cli.memory_limit import decode_limit, read_rate
+from vlmchat.backends.limits import cpu_decode_limit, read_rate
 from vlmchat.families import open_family
 from vlmchat.models import engines, store
 
@@ -30,7 +30,7 @@ def main() -> None:
         build = run(*VLMCHAT, "build", folder, *flags)
         ask = run(*VLMCHAT, "ask", picture, "a cat", "-m", folder, *flags, "--max-tokens", 48, "--json")
         answer, (engine,) = json.loads(ask.stdout), engines.installed(store.require(str(folder)))
-        limit = decode_limit(open_family(folder), options.weights, answer["usage"]["prompt_tokens"], read_rate())
+        limit = cpu_decode_limit(open_family(folder), options.weights, answer["usage"]["prompt_tokens"], read_rate())
         results = {
             "engine_gb": engine.size_bytes / 1e9,
             "build_s": build.seconds,

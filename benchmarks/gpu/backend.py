@@ -15,6 +15,7 @@ from benchmarks.gpu import models
 from vlmchat.backends.base import Job
 from vlmchat.backends.cuda.build import build
 from vlmchat.backends.cuda.engine import Engine
+from vlmchat.backends.cuda.limits import bytes_a_token
 from vlmchat.backends.cuda.runner import CudaRunner
 from vlmchat.families import open_family
 from vlmchat.request import Sampling, Target
@@ -71,17 +72,6 @@ def _running_ahead_changes_nothing(runner, request) -> bool:
     return list(runner.generate(Job(prompt, GREEDY))) == list(runner.generate(stepwise))
 
 
-def _bytes_a_token(runner, prompt_tokens: int) -> int:
-    """The decoder's matrices, and what it sees of the cache halfway through the answer."""
-    spec = runner.family.decoder
-    held = prompt_tokens + TOKENS // 2
-    places = sum(min(held, block.sliding_window or held) for block in spec.blocks)
-    layers = sum(
-        layer.qkv.nbytes + layer.out.nbytes + layer.up.nbytes + layer.down.nbytes for layer in runner.decoder.layers
-    )
-    return layers + runner.decoder.head.nbytes + places * 2 * spec.kv_heads * spec.head_dim * 2
-
-
 def _compiled_kernels() -> int:
     return len(list(Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")))
 
@@ -101,7 +91,7 @@ def measure(name: str, folder: Path, weights: str) -> dict:
             "tokens_per_s": median(answer(runner, request, GREEDY)[1] for request in requests[9:12]),
             "sampled_tokens_per_s": median(answer(runner, request, sampled)[1] for request in requests[12:14]),
             "sampled_without_top_k_tokens_per_s": answer(runner, requests[14], replace(sampled, top_k=0))[1],
-            "bytes_a_token": _bytes_a_token(runner, model.prompt_tokens),
+            "bytes_a_token": bytes_a_token(family, weights, model.prompt_tokens + TOKENS // 2),
         }
         answer(runner, models.request(family, model, 17, CONTEXT - 8), Sampling(8, temperature=0.0))
         free, total = torch.cuda.mem_get_info()
@@ -111,7 +101,7 @@ def measure(name: str, folder: Path, weights: str) -> dict:
         found["running_ahead_changes_nothing"] = _running_ahead_changes_nothing(runner, chat[0])
     with closing(load(name, folder, weights, LONG_PROMPT + TOKENS)) as runner:
         found["tokens_per_s_at_8k"] = answer(runner, models.request(family, model, 18, LONG_PROMPT), GREEDY)[1]
-        found["bytes_a_token_at_8k"] = _bytes_a_token(runner, LONG_PROMPT)
+        found["bytes_a_token_at_8k"] = bytes_a_token(family, weights, LONG_PROMPT + TOKENS // 2)
     found["kernels_compiled_after_build"] = _compiled_kernels() - compiled_before
     with mock.patch.dict(os.environ, CC="no-such-compiler"), closing(load(name, folder, weights)) as runner:
         found["logit_distance_to_plain"] = models.logit_error(logits, _logits(runner, chat))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks.gpu import models
+from vlmchat.backends.cuda.limits import copy_rate
 from vlmchat.families import open_family
 from vlmchat.families.pixels import to_image
 
@@ -25,10 +26,7 @@ def _seconds(work) -> float:
 
 
 def card() -> dict:
-    source = torch.randn(2**30, device="cuda")
-    target = torch.empty_like(source)
-    copy_s = median(_seconds(lambda: [target.copy_(source) for _ in range(10)]) for _ in range(5)) / 10
-    return {"name": torch.cuda.get_device_name(), "copy_bytes_per_s": 2 * source.nbytes / copy_s}
+    return {"name": torch.cuda.get_device_name(), "copy_bytes_per_s": copy_rate("cuda")}
 
 
 @torch.inference_mode()

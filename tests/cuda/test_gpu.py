@@ -120,3 +120,9 @@ def test_ask_builds_answers_and_later_compiles_nothing(tmp_path, home, monkeypat
     (engine,) = engines.installed()
     assert all(kernel.is_relative_to(engines.kernel_cache(engine.key)) for kernel in kernels)
     assert ask("And what is on the sign near the red barn?")[1] == kernels
+
+
+def test_bench_gives_the_share_of_the_cards_memory_rate():
+    command = [sys.executable, "-m", "vlmchat", "bench", "-m", tiny_folder("llava"), "--rounds", "1", "--json"]
+    figures = json.loads(subprocess.check_output(command))
+    assert figures["backend"] == "cuda" and 0 < figures["tokens_per_s"] < figures["memory_limit_tokens_per_s"]

@@ -8,7 +8,7 @@ from vlmchat.families import open_family
 
 torch = pytest.importorskip("torch")
 
-from vlmchat.backends.cuda import packing, quantise  # noqa: E402
+from vlmchat.backends.cuda import limits, packing, quantise  # noqa: E402
 from vlmchat.backends.cuda.engine import Engine  # noqa: E402
 from vlmchat.backends.cuda.matrix import Matrix, unpack  # noqa: E402
 
@@ -51,3 +51,12 @@ def test_the_vocabulary_keeps_8_bits_and_a_small_tower_stays_whole():
     plan = packing.plan(family, 4)
     assert (plan[family.decoder.head], plan[family.decoder.blocks[0].up]) == (8, 4)
     assert family.vision.blocks[0].up not in plan
+
+
+@pytest.mark.parametrize("weights", ["8bit", "4bit"])
+def test_the_memory_limit_counts_the_bytes_that_are_loaded(weights, tmp_path, monkeypatch):
+    for bits in (8, 4):  # so that no row of this narrow model is padded
+        monkeypatch.setitem(limits.GROUP, bits, 32)
+    runner = built(tiny_folder("llava"), tmp_path, weights=weights)
+    loaded = [runner.decoder.head, *(m for x in runner.decoder.layers for m in (x.qkv, x.out, x.up, x.down))]
+    assert limits.bytes_a_token(runner.family, weights, 0) == pytest.approx(sum(m.nbytes for m in loaded), rel=0.05)

@@ -1,10 +1,11 @@
 """`vlmchat bench`."""
 
 import asyncio
+import multiprocessing
 import os
-from contextlib import aclosing
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import aclosing, suppress
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -41,14 +42,15 @@ async def _answer(service: ChatService, choice: Choice, request: Request, report
     return reply.text, reply.ready, reply.done
 
 
-def _memory_limit(target: Target | None, context_tokens: int) -> float | None:
-    from vlmchat.cli.memory_limit import decode_limit, read_rate
-    from vlmchat.families import open_family
-    from vlmchat.families.base import TunedFamily
+async def _limits(target: Target | None, request: Request) -> dict[str, float | None]:
+    from vlmchat.backends.limits import Limits, measure
 
-    if target and target.device == "cpu" and isinstance(family := open_family(Path(target.folder)), TunedFamily):
-        return decode_limit(family, target.weights, context_tokens, read_rate())
-    return None
+    found = Limits()
+    if target:
+        os.environ["PYTHONSAFEPATH"] = "1"  # or the new process would import from the user's folder
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process, suppress(BrokenExecutor):
+            found = await asyncio.wrap_future(process.submit(measure, target, request))
+    return {"memory_limit_tokens_per_s": found.tokens_per_s, "arithmetic_limit_first_token_s": found.first_token_s}
 
 
 async def _measure(choice: Choice, detail: Detail, rounds: int, report: Reporter) -> dict[str, Any]:
@@ -70,7 +72,7 @@ async def _measure(choice: Choice, detail: Detail, rounds: int, report: Reporter
         "first_token_s": median(each.first_token_s for each in fresh),
         "follow_up_first_token_s": median(each.first_token_s for each in follow_ups),
         "tokens_per_s": median(each.tokens_per_s for each in fresh),
-        "memory_limit_tokens_per_s": _memory_limit(target, done.prompt_tokens),
+        **await _limits(target, request),
     }
 
 
@@ -93,8 +95,11 @@ def bench(choice: Choice, detail: Detail, rounds: int, as_json: bool) -> None:
     decode = f"{figures['tokens_per_s']:.1f} tokens/s"
     if limit := figures["memory_limit_tokens_per_s"]:
         decode += f", {figures['tokens_per_s'] / limit:.0%} of what this machine's memory allows"
+    first = f"{figures['first_token_s']:.2f} s for a prompt of {figures['prompt_tokens']:,} tokens"
+    if soonest_s := figures["arithmetic_limit_first_token_s"]:
+        first += f", {soonest_s / figures['first_token_s']:.0%} of the speed that its arithmetic allows"
     click.echo(one_line("{model} on {backend}, {device}, {weights} weights".format(**figures)))
     click.echo(f"  Load         {figures['load_s']:.2f} s")
-    click.echo(f"  First token  {figures['first_token_s']:.2f} s for a prompt of {figures['prompt_tokens']:,} tokens")
+    click.echo(f"  First token  {first}")
     click.echo(f"  Follow-up    {figures['follow_up_first_token_s']:.2f} s")
     click.echo(f"  Decode       {decode}")

@@ -170,3 +170,8 @@ class DecoderSpec:
     def linears(self) -> list[Linear]:
         """Those of the blocks."""
         return [linear for block in self.blocks for linear in block.linears]
+
+    def seen_values(self, context_tokens: int) -> int:
+        """How many numbers of the KV cache a token reads."""
+        places = sum(min(context_tokens, block.sliding_window or context_tokens) for block in self.blocks)
+        return 2 * places * self.kv_heads * self.head_dim

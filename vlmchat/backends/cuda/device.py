@@ -27,20 +27,24 @@ def plain_reason(device: torch.device) -> str | None:
     return without_kernels(_capability(device))
 
 
-def open_device(name: str, settings: dict[str, Setting], overflows_float16: bool) -> PlainOps:
-    """The fastest operations that this device can run."""
-    device = torch.device(name)
-    if device.type == "cpu":
-        return PlainOps(device, torch.float32)
+def use_card(name: str) -> torch.device:
+    """Make it the current device."""
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi counts
     try:
-        torch.cuda.set_device(device := torch.device("cuda", device.index or 0))
-        capability = _capability(device)
+        torch.cuda.set_device(device := torch.device("cuda", torch.device(name).index or 0))
     except RuntimeError as error:
         raise VlmchatError(
             f"PyTorch {torch.__version__} cannot use {name}: {str(error).splitlines()[0].rstrip('.')}.",
             "Close any programs that fill the GPU, update the driver, or install a PyTorch that is made for it.",
         ) from error
+    return device
+
+
+def open_device(name: str, settings: dict[str, Setting], overflows_float16: bool) -> PlainOps:
+    """The fastest operations that this device can run."""
+    if name == "cpu":
+        return PlainOps(torch.device(name), torch.float32)
+    capability = _capability(device := use_card(name))
     if without_kernels(capability):
         return PlainOps(device, torch.bfloat16 if capability >= AMPERE or overflows_float16 else torch.float16)
     from vlmchat.backends.cuda.fused import FusedOps

@@ -1,0 +1,42 @@
+"""What bounds decoding on a GPU: the bytes that a token reads, and the rate of the card's memory."""
+
+from statistics import median
+
+import torch
+
+from vlmchat.backends.cuda.device import use_card
+from vlmchat.backends.cuda.matrix import FULL, GROUP
+from vlmchat.backends.cuda.packing import plan
+from vlmchat.errors import VlmchatError
+from vlmchat.families.base import TunedFamily
+
+_PROBE_BYTES, _LEAST_PROBE_BYTES = 2**32, 2**28  # the least is still far more than an L2 cache holds
+_COPIES = 10
+
+
+def bytes_a_token(family: TunedFamily, weights: str, context_tokens: int) -> float:
+    """The decoder's matrices with their scales, and what it sees of the cache."""
+    spec = family.decoder
+    packed = {} if weights == "full" else plan(family, int(weights.removesuffix("bit")))
+    widths = {FULL: 2} | {bits: bits / 8 + 4 / group for bits, group in GROUP.items()}
+    sizes = [family.checkpoint.count(each) * widths[packed.get(each, FULL)] for each in (*spec.linears, spec.head)]
+    return sum(sizes) + 2 * spec.seen_values(context_tokens)
+
+
+def copy_rate(name: str) -> float | None:
+    """Bytes read plus written a second, or `None` if the card is too full to find out."""
+    try:
+        device = use_card(name)
+        size = min(_PROBE_BYTES, torch.cuda.mem_get_info(device)[0] // 3)
+        if size < _LEAST_PROBE_BYTES:
+            return None
+        source = torch.randn(size // 4, device=device)
+        target = torch.empty_like(source)
+    except (RuntimeError, VlmchatError):  # even a context of its own takes memory
+        return None
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_COPIES + 1)]
+    for mark in marks:
+        target.copy_(source)
+        mark.record()
+    marks[-1].synchronize()
+    return float(2 * source.nbytes / median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1e3)

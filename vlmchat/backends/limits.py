@@ -1,0 +1,63 @@
+"""The best that this machine could do with a model. Measuring it loads a runtime, so the host gives it a process."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from vlmchat import machine
+from vlmchat.families import open_family
+from vlmchat.families.base import TunedFamily
+from vlmchat.request import Request, Target
+
+_PROBE_BYTES = 2**29  # far more than any CPU's caches hold
+_CPU_WEIGHT_BYTES = {"full": 4, "8bit": 1, "4bit": 0.5}
+
+
+@dataclass(frozen=True)
+class Limits:
+    tokens_per_s: float | None = None
+    """Each token has to read every weight of the decoder, and what it sees of the KV cache, once."""
+    first_token_s: float | None = None
+    """The prompt's products take this long at the rates of bare ones."""
+
+
+def measure(target: Target, request: Request) -> Limits:
+    """Only those limits that are known for this family and back end."""
+    if not isinstance(family := open_family(Path(target.folder)), TunedFamily):
+        return Limits()
+    prompt = family.prompt(request, target.device)
+    if target.backend == "cuda":
+        from vlmchat.backends.cuda.limits import bytes_a_token, copy_rate
+
+        rate = copy_rate(target.device)
+        return Limits(rate and rate / bytes_a_token(family, target.weights, len(prompt)))
+    if target.device != "cpu":
+        return Limits()
+    tokens_per_s = cpu_decode_limit(family, target.weights, len(prompt), read_rate())
+    if (target.backend, target.weights) != ("onnx", "8bit"):
+        return Limits(tokens_per_s)
+    from vlmchat.backends.onnx.limits import first_token_limit_s
+
+    return Limits(tokens_per_s, first_token_limit_s(family, prompt))
+
+
+def read_rate() -> float:
+    """Bytes a second that all cores together read from memory, at best."""
+    parts = np.array_split(np.ones(_PROBE_BYTES // 4, np.float32), machine.cores())
+    times = []
+    with ThreadPoolExecutor(len(parts)) as pool:
+        for _ in range(7):
+            started = time.perf_counter()
+            list(pool.map(np.max, parts))
+            times.append(time.perf_counter() - started)
+    return _PROBE_BYTES / min(times)
+
+
+def cpu_decode_limit(family: TunedFamily, weights: str, context_tokens: int, bytes_per_s: float) -> float:
+    """Tokens a second, at the nominal width of each weight and cached value."""
+    spec, width = family.decoder, _CPU_WEIGHT_BYTES[weights]
+    count = family.checkpoint.count(*spec.linears, spec.head)
+    return bytes_per_s / (count * width + spec.seen_values(context_tokens) * max(width, 1))
