@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -156,11 +157,26 @@ def test_a_small_decoders_single_steps_score_the_likeliest_tokens_again(engine, 
     np.testing.assert_allclose(some[again], exact[again], atol=1e-4)
 
 
-def test_a_large_decoder_keeps_one_copy_of_its_weights(engine, monkeypatch, tmp_path):
-    monkeypatch.setattr("vlmchat.backends.onnx.build._SMALL_DECODER_WEIGHTS", 1000)
-    family, target, small = engine(tiny_folder("smolvlm"), "8bit")
+@pytest.mark.parametrize(
+    ("free_ram", "slower", "kept"), [(10**12, "general", True), (10**12, "single", False), (10**5, "general", False)]
+)
+def test_a_large_decoder_is_held_twice_only_if_that_is_faster_and_there_is_room(
+    engine, monkeypatch, tmp_path, free_ram, slower, kept
+):
+    family, target, _ = engine(tiny_folder("qwen3_vl"), "8bit")
+    clock, step = [0.0], Bound.step
+
+    def timed_step(self, *arguments):
+        clock[0] += 2 if slower == ("general" if self._single is self._general else "single") else 1
+        return step(self, *arguments)
+
+    monkeypatch.setattr(Bound, "step", timed_step)
+    monkeypatch.setattr("vlmchat.backends.onnx.variants.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr("vlmchat.backends.onnx.variants._SMALL_WEIGHTS", 1000)
+    monkeypatch.setattr("vlmchat.machine.free_ram_bytes", lambda: free_ram)
+    (tmp_path / "single.onnx").write_text("what a failed build left")
     BACKEND.build(family, target, tmp_path, (events := []).append)
-    assert {path.stem for path in small.iterdir()} - {path.stem for path in tmp_path.iterdir()} == {"single"}
+    assert len(list(tmp_path.glob("single.*"))) == (2 if kept else 0)
     assert events[-1].done == events[-1].total
 
 

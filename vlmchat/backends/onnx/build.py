@@ -1,4 +1,4 @@
-"""Builds an engine: `embedding.npy`, and the graphs `vision`, `decoder` and, for a small decoder, `single`.
+"""Builds an engine: `embedding.npy`, and the graphs `vision`, `decoder` and perhaps `single`.
 
 Each graph is an `.onnx` file, with its weights in a `.data` file.
 """
@@ -14,6 +14,7 @@ from vlmchat.backends.onnx.decoder_graph import DecoderGraph
 from vlmchat.backends.onnx.graph import Graph
 from vlmchat.backends.onnx.layers import Layers, Recipe, Rounding
 from vlmchat.backends.onnx.runner import OnnxRunner
+from vlmchat.backends.onnx.variants import has_room_for_single, single_pays
 from vlmchat.backends.onnx.vision_graph import VisionGraph
 from vlmchat.events import Progress, Report
 from vlmchat.families.base import TunedFamily
@@ -34,21 +35,19 @@ DECODER: dict[Weights, Recipe] = {
     "4bit": Recipe(qkv=_CAREFUL, out=_FOUR_BIT, up=_FOUR_BIT, down=_FOUR_BIT, head=_CAREFUL),
 }
 SINGLE = Recipe(qkv=_GROUPED, out=_GROUPED, up=_GROUPED, down=_GROUPED, head=_FOUR_BIT)
-"""For steps of one token. Groups need no rotation, so a block has a third of the nodes, but reads an eighth more."""
-_SMALL_DECODER_WEIGHTS = 200_000_000
-"""Up to here, the nodes saved outweigh the bytes added, and a second copy of the weights is cheap."""
 _WIDE_ENCODER = 2048
 """A narrower vision encoder stays at 8 bits: it takes little memory, and 4 bits would make it three times slower."""
 
 
 def build(family: TunedFamily, target: Target, folder: Path, report: Report) -> None:
     weights, vision, spec = target.weights, family.vision, family.decoder
-    single = weights == "8bit" and family.checkpoint.count(*spec.linears, spec.head) <= _SMALL_DECODER_WEIGHTS
+    single = weights == "8bit" and has_room_for_single(family, folder)
     steps, total = itertools.count(1), len(vision.blocks) + len(spec.blocks) * (2 if single else 1) + 1
 
     def step_done() -> None:
         report(Progress("build", "Writing the engine", next(steps), total))
 
+    _remove_single(folder)  # a failed build may have left half of it
     embedding_type = np.float32 if weights == "full" else np.float16
     np.save(folder / "embedding.npy", family.checkpoint.stored(spec.embedding).astype(embedding_type))
     with (folder / "vision.data").open("wb") as data:
@@ -67,7 +66,14 @@ def build(family: TunedFamily, target: Target, folder: Path, report: Report) -> 
             decoder = DecoderGraph(Layers(Graph(data), family.checkpoint), spec, len(vision.taps), SINGLE, single=True)
             decoder.write(step_done)
             decoder.save(folder / "single.onnx", scales)
+        if not single_pays(family, folder, family.prompt(sample_request(), "cpu")):
+            _remove_single(folder)
     step_done()
+
+
+def _remove_single(folder: Path) -> None:
+    for path in folder.glob("single.*"):
+        path.unlink()
 
 
 def _calibrate(runner: OnnxRunner) -> list[CacheScales]:

@@ -47,10 +47,12 @@ class Decoder:
         pasts = [graph_input for graph_input in self._general.get_inputs() if graph_input.name.startswith("past")]
         return [_untouched(shape, np.int8 if past.type == "tensor(int8)" else np.float32) for past in pasts]
 
-    def bind(self, cache: Cache, sequences: slice = slice(None)) -> "Bound":
+    def bind(self, cache: Cache, sequences: slice = slice(None), *, single: bool = True) -> "Bound":
+        """Without `single`, the general graph takes all steps."""
         cache = [half[sequences] for half in cache]
         general = _Binding(self._general, cache, self._spec)
-        return Bound(self._spec, general, _Binding(self._single, cache, self._spec) if self._single else general)
+        apart = single and self._single is not None
+        return Bound(self._spec, general, _Binding(self._single, cache, self._spec) if apart else general)
 
 
 class Bound:

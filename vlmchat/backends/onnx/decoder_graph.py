@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import TensorProto
 
 from vlmchat.backends.onnx import quantise
 from vlmchat.backends.onnx.attention_graph import AttentionGraph, CacheScales, Qkv
 from vlmchat.backends.onnx.graph import Value, ints
 from vlmchat.backends.onnx.layers import Layers, Recipe
-from vlmchat.families.spec import Block, DecoderSpec, Floats
+from vlmchat.families.spec import Block, DecoderSpec
 
 _HEAD_SLICE_WEIGHTS = 2**25
 """The output layer is quantised in slices, as its float32 copies would otherwise be a build's peak of memory."""
@@ -56,14 +58,15 @@ class DecoderGraph:
         parts = [self.layers.product(x, rows.astype(np.float32), None, self.recipe.head) for rows in slices]
         logits = parts[0] if len(parts) == 1 else self.graph.op("Concat", *parts, axis=-1)
         if self.single:
-            logits = self.rescored(logits, x, weight.astype(np.float32))
+            logits = self.rescored(logits, x, slices)
         bias = f"{module}.bias"
         return self.graph.op("Add", logits, checkpoint.tensor(bias)) if bias in checkpoint else logits
 
-    def rescored(self, rough: Value, x: Value, weight: Floats) -> Value:
+    def rescored(self, rough: Value, x: Value, slices: Sequence[NDArray[Any]]) -> Value:
         """The likeliest tokens' logits again, from 8-bit rows. That lets the whole layer be read in 4 bits."""
-        g, (integers, scales) = self.graph, quantise.to_8bit(weight)
-        _, tokens = g.ops(2, "TopK", rough, ints(min(_RESCORED_TOKENS, len(weight))), sorted=0)
+        g, rounded = self.graph, [quantise.to_8bit(rows.astype(np.float32)) for rows in slices]
+        integers, scales = (np.concatenate(parts) for parts in zip(*rounded, strict=True))
+        _, tokens = g.ops(2, "TopK", rough, ints(min(_RESCORED_TOKENS, len(scales))), sorted=0)
         rows = g.op("Cast", g.op("Gather", integers, tokens), to=TensorProto.FLOAT)
         sums = g.op("ms.FusedMatMul", x, g.reshape(rows, -1, self.spec.width), transB=1)
         return g.op("ScatterElements", rough, tokens, g.op("Mul", sums, g.op("Gather", scales, tokens)), axis=-1)
