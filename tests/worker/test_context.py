@@ -1,4 +1,4 @@
-"""A chat that outgrows the context loses whole old turns, as few as possible, and says so."""
+"""A chat that outgrows the context loses whole old turns, a quarter of the context at a time, and says so."""
 
 from functools import cache
 
@@ -35,18 +35,30 @@ exchanges = st.tuples(questions, st.builds(Turn, st.just("assistant"), texts))
 
 
 @given(st.lists(exchanges, max_size=6), questions, st.integers(120, 500), st.integers(1, 200))
-def test_the_longest_ending_that_fits_is_kept(earlier, last, limit, max_tokens):
+def test_an_ending_is_kept_that_fits_and_is_not_much_shorter_than_the_longest(earlier, last, limit, max_tokens):
     turns = (*(turn for exchange in earlier for turn in exchange), last)
     runner, sampling = Idle(limit), Sampling(max_tokens)
     endings = {start: runner.prompt(Request(turns[start:], "Be brief.")) for start in range(0, len(turns), 2)}
     room = limit - min(max_tokens, limit // 4)
-    start = next((start for start, prompt in endings.items() if len(prompt) <= room), len(turns) - 1)
+    longest = next((start for start, prompt in endings.items() if len(prompt) <= room), len(turns) - 1)
 
     prompt, notices = context.fit(Request(turns, "Be brief.", sampling=sampling), runner)
 
-    assert prompt.keys.tolist() == endings[start].keys.tolist()
-    assert len(prompt) < limit
+    (start,) = (start for start, ending in endings.items() if ending.keys.tolist() == prompt.keys.tolist())
+    assert start == longest or (0 < longest < start and len(prompt) >= room // 2)
+    assert len(prompt) < limit and bool(prompt.slots) == bool(endings[longest].slots)
     assert [f"the first {start} turns" in notice.text for notice in notices] == [True] * (start > 0)
+
+
+def test_a_full_chat_seldom_gets_a_new_beginning_to_prefill():
+    turns, notices = [], []
+    for number in range(200):
+        turns.append(Turn("user", f"a {number}"))
+        prompt, said = context.fit(Request(tuple(turns), sampling=Sampling(50)), Idle(1000))
+        notices += said
+        turns.append(Turn("assistant", "b"))
+    outgrown = len(Idle(0).prompt(Request(tuple(turns[:-1])))) - 950
+    assert len(notices) > 100 and len(set(notices)) <= outgrown // 250 + 1 and 650 < len(prompt) <= 950
 
 
 def test_the_notice_counts_the_pictures_that_are_left_out():

@@ -31,7 +31,17 @@ def fit(request: Request, runner: Runner) -> tuple[Prompt, list[Notice]]:
     if len(prompt_from(0)) <= room:
         return prompt_from(0), []
     starts = [0] + [index for index, turn in enumerate(turns) if index and turn.role == "user"]
-    start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda index: len(prompt_from(index)) <= room)]
+
+    def first_within(tokens: int) -> int:
+        return starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: len(prompt_from(at)) <= tokens)]
+
+    # Each new start costs a prefill of the whole context. So a quarter of it goes at a time, counted from the chat's
+    # beginning, unless that would take the latest picture or leave too little.
+    start = first_within(room)
+    lasting = first_within(room - (room - len(prompt_from(0))) % max(limit // 4, 1))
+    pictured = [any(turn.pictures for turn in turns[index:]) for index in (start, lasting)]
+    if len(prompt_from(lasting)) >= room // 2 and pictured[0] == pictured[1]:
+        start = lasting
     prompt = prompt_from(start)
     if len(prompt) >= limit:
         raise _too_big(prompt, limit)
