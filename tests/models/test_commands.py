@@ -20,6 +20,8 @@ from vlmchat import paths
 from vlmchat.cli.main import main
 from vlmchat.models import cleanup, engines, fit, store
 from vlmchat.models.bundle.export import export
+from vlmchat.request import Choice
+from vlmchat.tui.models.survey import survey
 
 TINY = "acme/tiny"
 
@@ -118,6 +120,20 @@ def test_a_killed_download_is_listed_as_partial_and_can_be_removed(hub):
     assert listed()[TINY]["state"] == "partial"
     assert "unfinished download" in run("rm", "--stale").stderr
     assert listed() == {} and cleanup.partial_downloads() == {}
+
+
+def test_an_outdated_engine_is_named_so_until_it_is_removed():
+    run("pull", TINY)
+    run("build", TINY)
+    assert "outdated" not in run("ls").stdout
+    with engines.building(engines.installed()[0].target, {"recipe": "0"}) as folder:
+        (folder / "old.data").write_bytes(bytes(5000))
+    listing = run("ls")
+    assert listing.stdout.count("outdated") == 1 and "`vlmchat rm --stale` frees the 5.0 kB" in listing.stderr
+    row = survey(Choice(TINY), ()).rows[0]
+    assert row.has_engine and sum("outdated" in row.engine_name(each) for each in row.built) == 1
+    run("rm", "--stale")
+    assert "outdated" not in run("ls").stdout and len(engines.installed()) == 1
 
 
 def test_damage_shows_in_ls_and_doctor_and_pull_mends_it():

@@ -4,16 +4,19 @@ import os
 import platform
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib import import_module
+from pathlib import Path
 
 from vlmchat import machine
 from vlmchat.backends import passed_over
 from vlmchat.backends.base import Backend
 from vlmchat.backends.passed_over import Runtime
-from vlmchat.errors import InputError, UntrustedCodeError
+from vlmchat.errors import InputError, UntrustedCodeError, VlmchatError
 from vlmchat.families import open_family
 from vlmchat.families.base import Family
+from vlmchat.models import engines
 from vlmchat.models.store import Model
 from vlmchat.request import Choice, Target, Weights
 
@@ -144,3 +147,18 @@ def settle(choice: Choice, model: Model, failed: Mapping[Runtime, str] = {}) -> 
 
 def target(choice: Choice, model: Model) -> Target:
     return settle(choice, model)[0]
+
+
+def engine_key(target: Target) -> engines.Key | None:
+    """The key that this target's engine would have here; `None` if its back end cannot build one now."""
+    with suppress(VlmchatError):
+        builder, family = backend(target.backend), open_family(Path(target.folder))
+        for device in (target.device, target.device.partition(":")[0]):
+            if not builder.unavailable(device) and not builder.unsupported(family):
+                # Working out a key runs none of a checkpoint's code.
+                return builder.engine_key(family, replace(target, device=device, trust_remote_code=True))
+    return None
+
+
+def is_outdated(engine: engines.Engine) -> bool:
+    return engines.is_stale(engine, engine_key)

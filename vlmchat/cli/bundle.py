@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from vlmchat.chat.defaults import default_choice
-from vlmchat.cli.models import build_engine, engine_key
+from vlmchat.cli.models import build_engine
 from vlmchat.cli.options import complete_models
 from vlmchat.cli.output import Reporter, notice
 from vlmchat.errors import VlmchatError
@@ -50,8 +50,10 @@ def bundle() -> None:
 @click.option("--no-engines", is_flag=True, help="Leave the engines out; the other machine builds its own.")
 def export_command(model: str, file: Path, split: bool, part_size: int | None, no_engines: bool) -> None:
     """Write an installed model, its licence and its engines into one file with checksums."""
+    from vlmchat.backends import choose
+
     found = store.require(model)
-    built = [] if no_engines else [each for each in engines.installed(found) if not engines.is_stale(each, engine_key)]
+    built = [] if no_engines else [each for each in engines.installed(found) if not choose.is_outdated(each)]
     with Reporter() as report:
         written = export(found, built, file, report, part_size or (parts.FAT32_BYTES if split else None))
     size = human_size(sum(path.stat().st_size for path in written))
@@ -82,8 +84,10 @@ def import_command(file: Path, no_build: bool) -> None:
     For a split bundle, put the parts in one folder and name any of them. Engines hold compiled code, so import only
     bundles that you trust.
     """
+    from vlmchat.backends import choose
+
     with Reporter() as report:
-        imported = install(file, report, engine_key)
+        imported = install(file, report, choose.engine_key)
     notice(f"Imported {imported.model.name} {_with_engines(len(imported.engines))}.")
     for engine in imported.unsuitable:
         notice(f"Its {engine.target.backend} engine was built for another machine or version, and is left out.")

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,7 +11,7 @@ from vlmchat.chat.defaults import default_choice
 from vlmchat.cli.options import complete_models
 from vlmchat.cli.output import Reporter, notice, print_json, print_table
 from vlmchat.errors import VlmchatError
-from vlmchat.models import catalogue, fit, overview, store
+from vlmchat.models import catalogue, engines, fit, overview, store
 from vlmchat.models.overview import EngineSummary, Summary
 from vlmchat.plain import human_size, one_line
 
@@ -26,7 +27,14 @@ def default_name() -> str:
 
 
 def _engine(engine: EngineSummary) -> str:
-    return f"{engine.backend} {engine.weights} ({human_size(engine.size_bytes)})"
+    return f"{engine.backend} {engine.weights} ({human_size(engine.size_bytes)}{', outdated' * _is_outdated(engine)})"
+
+
+def _is_outdated(summary: EngineSummary) -> bool:
+    from vlmchat.backends import choose
+
+    engine = engines.in_folder(Path(summary.folder))
+    return bool(engine and choose.is_outdated(engine))
 
 
 def _in_a_word(verdict: fit.Verdict) -> str:
@@ -99,6 +107,8 @@ def ls(everything: bool, as_json: bool) -> None:
             if summary.state != "ready":
                 verb = "mends" if summary.state == "damaged" else "finishes"
                 notice(f"`vlmchat pull {summary.name}` {verb} it.")
+        if wasted := sum(each.size_bytes for summary in present for each in summary.engines if _is_outdated(each)):
+            notice(f"`vlmchat rm --stale` frees the {human_size(wasted)} that outdated engines take.")
 
 
 def _running(model: store.Model) -> tuple[dict[str, Any], fit.Verdict]:

@@ -3,7 +3,6 @@
 import asyncio
 import shlex
 from contextlib import aclosing, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -11,7 +10,7 @@ import click
 from vlmchat.cli.listing import default_name
 from vlmchat.cli.options import backend_options, complete_models
 from vlmchat.cli.output import Reporter, notice
-from vlmchat.errors import InputError, VlmchatError
+from vlmchat.errors import InputError
 from vlmchat.events import Text
 from vlmchat.models import cleanup, download, engines, store
 from vlmchat.plain import counted, human_size, printable
@@ -24,20 +23,6 @@ def _local(choice: Choice) -> Choice:
     if choice.backend == "remote":
         raise InputError("The remote back end's models are on its server.", "Add --backend auto for a local model.")
     return choice
-
-
-def engine_key(target: Target) -> engines.Key | None:
-    """The key that this target's engine would have here; `None` if its back end cannot build one now."""
-    from vlmchat.backends import choose
-    from vlmchat.families import open_family
-
-    with suppress(VlmchatError):
-        backend, family = choose.backend(target.backend), open_family(Path(target.folder))
-        for device in (target.device, target.device.partition(":")[0]):
-            if not backend.unavailable(device) and not backend.unsupported(family):
-                # Working out a key runs none of a checkpoint's code.
-                return backend.engine_key(family, replace(target, device=device, trust_remote_code=True))
-    return None
 
 
 @click.command()
@@ -80,6 +65,7 @@ def pull(choice: Choice, update: bool) -> None:
 
 async def build_engine(choice: Choice, *, again: bool = False, check: bool = False) -> None:
     """Build with progress on stderr, and say what came of it. A check's findings go to stdout."""
+    from vlmchat.backends import choose
     from vlmchat.chat.service import ChatService
 
     async with ChatService() as service:
@@ -92,7 +78,7 @@ async def build_engine(choice: Choice, *, again: bool = False, check: bool = Fal
         target = await service.target(choice)
     assert target
     how = f"{target.model} is ready to run with {target.backend} on {target.device}, with {target.weights} weights"
-    key = engine_key(target)
+    key = choose.engine_key(target)
     engine = None if key is None else engines.in_folder(engines.place(target, key))
     notice(f"{how}. Its engine takes {human_size(engine.size_bytes)}." if engine else f"{how}. It needs no engine.")
 
@@ -168,6 +154,8 @@ def rm(models: tuple[str, ...], only_engines: bool, stale: bool) -> None:
 
 
 def _remove_stale() -> None:
+    from vlmchat.backends.choose import engine_key
+
     found = list(cleanup.leftovers(engine_key))
     for leftover in found:
         try:

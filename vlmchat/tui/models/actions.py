@@ -46,7 +46,7 @@ class Actions:
     async def use(self) -> None:
         if await self._may_try():
             to_the_chat = bool(self.row.model) or not self.session.installed
-            self.session.use(self.session.local_choice_for(self.row.name), at_once=bool(self.row.built))
+            self.session.use(self.session.local_choice_for(self.row.name), at_once=self.row.has_engine)
             if to_the_chat:
                 self.screen.dismiss()
 
@@ -73,9 +73,7 @@ class Actions:
         local = row.model is not None and row.model.reference is None
         whole = "Take it off the list; its folder stays" if local else "The model and its engines"
         options = [f"{whole} ({human_size(row.disk_bytes)})"]
-        options += [
-            f"Only the {e.target.backend} {e.target.weights} engine ({human_size(e.size_bytes)})" for e in row.built
-        ]
+        options += [f"Only the {row.engine_name(e)} ({human_size(e.size_bytes)})" for e in row.built]
         index = await app.push_screen_wait(Pick("Remove", [*map(text.line, options)])) if row.built else 0
         if index:
             freed = await asyncio.to_thread(cleanup.remove_engine, row.built[index - 1])

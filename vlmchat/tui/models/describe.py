@@ -57,7 +57,7 @@ def _state(row: Row, job: Job | None, in_use: bool, recommended: bool) -> Conten
     if job and job.state != "done":
         return text.line(job.state, "$text-error" if job.error else "$text-warning")
     if row.model:
-        return text.line("in use" if in_use else "ready" if row.built else "downloaded", "$text-success")
+        return text.line("in use" if in_use else "ready" if row.has_engine else "downloaded", "$text-success")
     if row.model_bytes:
         return text.line("partly here", "$text-warning")
     return text.line("recommended" * recommended, "$text-accent")
@@ -86,9 +86,7 @@ def details(row: Row, job: Job | None, *, recommended: bool) -> Content:
         lines.append(text.line("It keeps no history: each question stands alone.", "$text-warning"))
     if row.model_bytes:
         parts = [f"{'files' if row.model else 'unfinished download'} {human_size(row.model_bytes)}"]
-        parts += [
-            f"{each.target.backend} {each.target.weights} engine {human_size(each.size_bytes)}" for each in row.built
-        ]
+        parts += [f"{row.engine_name(each)} {human_size(each.size_bytes)}" for each in row.built]
         lines.append(text.line(f"On disk: {', '.join(parts)}.", text.MUTED))
     return Content("\n").join(lines)
 

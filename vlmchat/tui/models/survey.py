@@ -19,6 +19,15 @@ class Row:
     model_bytes: int = 0
     """On disk, finished or not."""
     built: tuple[engines.Engine, ...] = ()
+    outdated: tuple[engines.Engine, ...] = ()
+    """Those of `built` that will never be loaded again."""
+
+    @property
+    def has_engine(self) -> bool:
+        return len(self.built) > len(self.outdated)
+
+    def engine_name(self, engine: engines.Engine) -> str:
+        return f"{'outdated ' * (engine in self.outdated)}{engine.target.backend} {engine.target.weights} engine"
 
     @property
     def disk_bytes(self) -> int:
@@ -59,7 +68,8 @@ def survey(choice: Choice, also: tuple[str, ...]) -> Survey:
         entry, model = catalogue.find(name), installed.get(name)
         verdict = fit.judge(entry, runtimes, room, choice.weights) if entry else _assess(choice, model)
         size = model.size_bytes if model else partial[name].size_bytes if name in partial else 0
-        rows.append(Row(name, entry, verdict, model, size, tuple(engines.installed(model)) if model else ()))
+        built = tuple(engines.installed(model)) if model else ()
+        rows.append(Row(name, entry, verdict, model, size, built, tuple(filter(choose.is_outdated, built))))
     offer_trtllm = bool(room.gpus) and setup.obstacle() is None and not setup.installed()
     return Survey(tuple(rows), fit.recommend(runtimes, room).name, room, tuple(choose.states()), offer_trtllm)
 
