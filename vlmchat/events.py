@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a slow step is. Within a stage, `done` never goes back; a `total` of 0 is unknown."""
+    """How far a slow step is. Within a stage and label, `done` never goes back; a `total` of 0 is unknown."""
 
     stage: Literal["download", "verify", "build", "load", "queue", "read", "copy"]
     label: str
@@ -21,6 +21,12 @@ class Notice:
     """Something the user should know that is no failure, such as turns dropped from a full context."""
 
     text: str
+
+
+LOOPING = Notice(
+    "The answer is repeating itself. Unless the picture does too, ask in other words, crop the picture, or try a"
+    " larger model."
+)
 
 
 @dataclass(frozen=True)

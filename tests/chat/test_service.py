@@ -15,7 +15,7 @@ from vlmchat.backends import passed_over
 from vlmchat.chat.reply import Reply
 from vlmchat.chat.service import ChatService
 from vlmchat.errors import InputError, VlmchatError
-from vlmchat.events import Progress, Text
+from vlmchat.events import LOOPING, Progress, Text
 from vlmchat.models import engines
 from vlmchat.request import Choice, Request, Sampling, Turn
 from vlmchat.worker import client, protocol
@@ -106,6 +106,18 @@ async def test_small_print_is_mentioned_once_and_only_for_a_reduced_document(scr
     assert not await notices(question("?", page, detail="high"))
     assert not await notices(question("?", replace(page, document=False), replace(PICTURE, document=True)))
     assert not await notices(Request((Turn("user", "?", (page,)), Turn("assistant", "A"), Turn("user", "More?"))))
+    again = Turn("user", "?", (page,)), Turn("assistant", "A"), Turn("user", "And?", (page,))
+    assert await notices(Request(again)) == [notice]
+
+
+async def test_an_answer_that_loops_is_pointed_out_once_and_not_blamed_on_the_limit(scripted, service):
+    request = question("?", sampling=Sampling(400))
+    scripted.set(answer="It shows " + "a space station and " * 200)
+    reply = await gather(service.answer(scripted.choice, request))
+    assert reply.notices == [LOOPING.text] and reply.warning == "The answer was cut off after 400 tokens."
+    scripted.set(answer="".join(f"| {number} | rope | {number * 37 % 101} |\n" for number in range(200)))
+    reply = await gather(service.answer(scripted.choice, request))
+    assert not reply.notices and "Raise --max-tokens" in reply.warning
 
 
 async def test_cancelling_stops_the_model_and_touches_no_other_request(scripted, service):

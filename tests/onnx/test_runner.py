@@ -91,6 +91,14 @@ def test_a_guess_stops_before_a_picture():
     assert [drafts.after(tokens) for tokens in ([2, 3], [9, 1, 2, 3], [1, 2, 3, 4, 5, 6])] == [[], [4], [7, 8]]
 
 
+def test_progress_says_which_picture_is_read_and_goes_on_through_a_long_prompt(engine):
+    runner, events = BACKEND.load(*engine(tiny_folder("smolvlm"), "full")), []
+    list(runner.generate(job(runner, asking("a cat " * 400, *PICTURES[:2]), report=events.append)))
+    labels = [*dict.fromkeys(event.label for event in events)]
+    assert labels == ["Reading picture 1 of 2", "Reading picture 2 of 2", "Reading the chat"]
+    assert events[-2].done < events[-1].done < events[-1].total
+
+
 def test_tiles_read_before_a_stop_are_not_read_again(engine, monkeypatch):
     monkeypatch.setattr("vlmchat.machine.cores", lambda: 1)
     runner, request = BACKEND.load(*engine(tiny_folder("smolvlm"), "full")), asking("a cat", PICTURES[0])

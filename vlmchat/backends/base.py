@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from vlmchat.events import Report
+from vlmchat.events import Progress, Report
 from vlmchat.families.base import Family
-from vlmchat.families.prompt import Prompt
+from vlmchat.families.prompt import Prompt, Slot
 from vlmchat.families.spec import Floats
 from vlmchat.request import Request, Sampling, Target, Weights
 
@@ -26,6 +26,11 @@ class Job:
     report: Report = lambda event: None
     stopped: threading.Event = field(default_factory=threading.Event)
     """Set from any thread. The runner looks between tiles, prefill chunks and tokens, and ends the job quietly."""
+
+    def report_tiles(self, slot: Slot, done: int) -> None:
+        pictures = [*dict.fromkeys(each.key for each in self.prompt.slots)]
+        which = f"picture {pictures.index(slot.key) + 1} of {len(pictures)}" if len(pictures) > 1 else "the picture"
+        self.report(Progress("read", f"Reading {which}", done, slot.layout.tiles))
 
 
 class Runner(ABC):

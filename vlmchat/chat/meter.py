@@ -1,13 +1,14 @@
 """The figures beside a progress bar: how far, how fast, and how long to go."""
 
 import time
+from dataclasses import replace
 
 from vlmchat.events import Progress
 from vlmchat.plain import human_duration, human_size
 
 
 class Meter:
-    """Follows one stream of progress. Each stage has a rate of its own."""
+    """Follows one stream of progress. Each step has a rate of its own."""
 
     def __init__(self) -> None:
         self._first: tuple[Progress, float] | None = None
@@ -15,7 +16,7 @@ class Meter:
     def figures(self, event: Progress) -> str:
         """Such as `120 MB of 513 MB, 40 MB/s, 9.8 s left`; empty when nothing is known."""
         now = time.monotonic()
-        if self._first is None or (self._first[0].stage, self._first[0].total) != (event.stage, event.total):
+        if self._first is None or replace(self._first[0], done=event.done) != event:
             self._first = event, now
         first, began = self._first
         in_bytes = event.unit == "bytes"

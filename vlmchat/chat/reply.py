@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from vlmchat.events import Done, Event, Notice, Ready, Text
+from vlmchat.events import LOOPING, Done, Event, Notice, Ready, Text
 
 
 @dataclass
@@ -35,7 +35,8 @@ class Reply:
                 return (
                     f"The answer was cut off: the context of {used:,} tokens is full. Send less, or start a new chat."
                 )
-            return f"The answer was cut off after {self.done.completion_tokens} tokens. Raise --max-tokens for more."
+            advice = "" if LOOPING.text in self.notices else " Raise --max-tokens for more."
+            return f"The answer was cut off after {self.done.completion_tokens} tokens.{advice}"
         if self.done and not self.text.strip():
             return "The model gave an empty answer. Ask in other words, or try another model."
         return ""

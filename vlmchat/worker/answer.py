@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from vlmchat.backends.base import Job, Runner
 from vlmchat.backends.shown import LEGIBLE_SCALE
-from vlmchat.events import Done, Notice, PictureCost, Text
+from vlmchat.events import LOOPING, Done, Notice, PictureCost, Text
 from vlmchat.families.prompt import Slot
 from vlmchat.worker import context
 from vlmchat.worker.constraint import Constraints
+from vlmchat.worker.loops import is_looping
 from vlmchat.worker.pieces import Detokenizer, Splitter
 from vlmchat.worker.schedule import Task
 
@@ -24,8 +25,8 @@ class Answer:
         self._family = family = runner.family
         prompt, notices = context.fit(request, runner)
         if request.detail == "auto":
-            fresh = request.turns[-1].pictures
-            notices += _small_print([slot for slot in prompt.slots if slot.picture in fresh], runner)
+            fresh = {slot.picture: slot for slot in prompt.slots if slot.picture in request.turns[-1].pictures}
+            notices += _small_print([*fresh.values()], runner)
         task.tell(notices + [Notice(text) for text in family.notices(request, prompt)])
 
         sampling = family.settle(request.sampling)
@@ -41,7 +42,8 @@ class Answer:
         self._detokenizer = Detokenizer(family.text.decode)
         self._splitter = Splitter(sampling.stop, reasoning, marks)
         self._pieces: list[Text] = []
-        self._tokens = 0
+        self._tokens: list[int] = []
+        self._looping = False
         self._times: list[float] = []
         """When each token came, an end token too."""
 
@@ -50,9 +52,12 @@ class Answer:
         self._times.append(time.perf_counter())
         if token in self._family.end_tokens:
             return False
-        self._tokens += 1
+        self._tokens.append(token)
         self._send(self._splitter.add(self._detokenizer.add(token)))
-        return not self._splitter.stopped and self._tokens < self.job.sampling.max_tokens
+        if not self._looping and is_looping(self._tokens):
+            self._looping = True
+            self.task.send(LOOPING)
+        return not self._splitter.stopped and len(self._tokens) < self.job.sampling.max_tokens
 
     def _send(self, pieces: list[Text]) -> None:
         self._pieces += pieces
@@ -68,13 +73,13 @@ class Answer:
         prompt, times = self.job.prompt, self._times or [time.perf_counter()]
         # A beam search gives all its tokens at its end.
         decode_s = times[-1] - (times[0] if self.job.sampling.beams == 1 else self.task.arrived)
-        cut_off = self._tokens == self.job.sampling.max_tokens and not self._splitter.stopped
+        cut_off = len(self._tokens) == self.job.sampling.max_tokens and not self._splitter.stopped
         layouts = [slot.layout for slot in prompt.slots]
         done = Done(
             finish_reason="length" if cut_off else "stop",
             prompt_tokens=len(prompt),
             cached_tokens=self._cached_tokens,
-            completion_tokens=self._tokens,
+            completion_tokens=len(self._tokens),
             first_token_s=times[0] - self.task.arrived,
             tokens_per_s=(len(times) - 1) / decode_s if decode_s else 0.0,
             pictures=tuple(PictureCost(each.width, each.height, each.tiles, each.tokens) for each in layouts),

@@ -10,7 +10,6 @@ from vlmchat.backends.caches import FeatureCache
 from vlmchat.backends.cuda.device import Replay, upload
 from vlmchat.backends.cuda.loader import Loader
 from vlmchat.backends.cuda.vision import Tile, Vision
-from vlmchat.events import Progress
 from vlmchat.families.base import TunedFamily
 from vlmchat.families.prompt import Layout, Slot
 
@@ -56,7 +55,7 @@ class Encoder:
             if job.stopped.is_set():
                 return None
             parts.append(self._run(self._vision.tile(view, self._family.patches(*view.size))))
-            job.report(Progress("read", "Reading the picture", len(parts), slot.layout.tiles))
+            job.report_tiles(slot, len(parts))
         features = torch.cat(parts, 1)
         if arranged := self._family.arrange(slot.layout):
             order, extra = arranged

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from vlmchat.backends.base import Job
 from vlmchat.backends.caches import FeatureCache
 from vlmchat.backends.onnx.session import Session, open_session
-from vlmchat.events import Progress
 from vlmchat.families.base import TunedFamily
 from vlmchat.families.pixels import View
 from vlmchat.families.prompt import Slot
@@ -67,14 +66,14 @@ class Encoder:
         """The features `[1 + taps, tokens, hidden]` of one picture, or `None` if the job is stopped first."""
         found = [self._cache.get((slot.key, index)) for index in range(slot.layout.tiles)]
         if missing := [index for index, features in enumerate(found) if features is None]:
-            job.report(Progress("read", "Reading the picture", len(found) - len(missing), len(found)))
+            job.report_tiles(slot, len(found) - len(missing))
             tiles = self._family.views(slot.picture, slot.layout)
             results = self._run_all(job, [tiles[index] for index in missing])
             for done, (index, features) in enumerate(zip(missing, results, strict=True), len(found) - len(missing) + 1):
                 if features is not None:
                     found[index] = features
                     self._cache.put((slot.key, index), features)
-                    job.report(Progress("read", "Reading the picture", done, len(found)))
+                    job.report_tiles(slot, done)
         parts = [features for features in found if features is not None]
         return self._join(slot, parts) if len(parts) == len(found) else None
 

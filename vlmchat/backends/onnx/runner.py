@@ -14,6 +14,7 @@ from vlmchat.backends.onnx.drafts import Drafts
 from vlmchat.backends.onnx.encoder import Encoder
 from vlmchat.backends.sampling import sampler
 from vlmchat.errors import DamagedEngineError
+from vlmchat.events import Progress
 from vlmchat.families.base import TunedFamily
 from vlmchat.families.prompt import Prompt
 from vlmchat.families.spec import Floats
@@ -22,6 +23,7 @@ from vlmchat.request import Sampling, Target
 _CONTEXT_TOKENS = 8192
 _CHUNK_TOKENS = 256
 """Prefill runs in pieces, which bounds its memory and the wait for a stop."""
+_LONG_PROMPT_TOKENS = 1024
 
 
 class OnnxRunner(Runner):
@@ -122,6 +124,8 @@ class OnnxRunner(Runner):
         for start, stop in prompt.chunks(first, _CHUNK_TOKENS):
             if job.stopped.is_set():
                 return None
+            if len(prompt) - first > _LONG_PROMPT_TOKENS:
+                job.report(Progress("read", "Reading the chat", start - first, len(prompt) - first))
             logits = bound.read(x[:, :, start - first : stop - first], prompt, start)
             prefix.keys += prompt.keys[start:stop].tolist()
         return logits
