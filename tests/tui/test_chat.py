@@ -145,6 +145,15 @@ async def test_a_full_context_and_a_cut_off_answer_are_announced(scripted):
         await user.sees("no longer sees the first 2 turns", "Cut off at the token limit")
 
 
+async def test_what_is_true_of_the_whole_chat_is_said_once(scripted):
+    scripted.set(context_tokens=320, answer="Yes.")
+    async with running(size=(100, 50)) as user:
+        for question in "a b " * 70, "c d " * 30, "And?", "So?":
+            await user.ask(question)
+        await user.sees("no longer sees the first 2 turns", "So?")
+        assert user.words.count("no longer sees") == 1
+
+
 async def test_an_old_answer_given_for_a_new_picture_is_pointed_out(scripted):
     scripted.set(answer=f"{LONG} {LONG}")
     async with running(size=(100, 50)) as user:

@@ -200,3 +200,23 @@ async def test_a_double_enter_closes_only_one_screen():
         await user.type("\n\n")
         await user.sees("recommended")
         assert len(user.app.screen_stack) == 2
+
+
+async def test_many_attachments_are_counted_show_their_last_and_go_at_once(folder):
+    for number in range(8):
+        sign(str(number), (60, 40)).save(folder / f"photo{number}.png")
+    async with running() as user:
+        await user.type("/image photo*.png\n")
+        await user.sees("8 pictures", "photo7.png")
+        await user.type("/remove all\n")
+        await user.until(lambda: not user.attached and "8 pictures" not in user.screen)
+
+
+async def test_pages_after_a_path_in_a_message_choose_pages_and_are_not_sent_as_words(folder):
+    first, *others = (sign(str(number), (60, 40)) for number in range(6))
+    first.save(folder / "scan.tif", save_all=True, append_images=others)
+    async with running() as user:
+        await user.type("scan.tif --pages 6\n")
+        await user.until(lambda: user.attached == ["scan.tif, page 6"])
+        assert user.prompt.text == ""
+    assert sources.without_pages("Total on --pages=2,5 please?") == ("Total on please?", "2,5")

@@ -5,6 +5,7 @@ from tests.tui.driving import running
 from vlmchat import settings
 from vlmchat.chat.history import Chat, History, SavedTurn
 from vlmchat.request import Turn
+from vlmchat.tui.pictures.preview import Preview
 
 
 def store(*texts, pictures=(), **fields):
@@ -68,6 +69,16 @@ async def test_a_long_chat_shows_its_end_and_scrolls_back_to_its_start():
                 await user.press("pageup")
                 await user.pilot.pause()
         await user.sees("Turn 0.")
+
+
+async def test_a_picture_is_drawn_even_if_it_begins_far_out_of_sight():
+    store("First?", *["Line.\n\n" * 30] * 5, pictures=(as_picture(sign("OLD", (70, 50))),))
+    async with running(resume=True) as user:
+        await user.sees("Line.")
+        preview = Preview(as_picture(sign("NEW", (70, 50))), within=(10, 4))
+        preview.display = False
+        await user.chat_screen.conversation.transcript.mount(preview)
+        await user.until(lambda: all(each.children for each in user.app.query("Transcript Preview")))
 
 
 async def test_with_saving_off_nothing_is_written(scripted):

@@ -29,7 +29,7 @@ COMMANDS = (
     Command("image", "Attach a file", "Attach a picture or PDF (--pages 2-5 for pages)", "[PATH]", "ctrl+o", "Attach"),
     Command("paste", "Attach the clipboard", "Attach the clipboard's picture", key="ctrl+v"),
     Command("screenshot", "Attach the newest screenshot", "Attach the newest screenshot"),
-    Command("remove", "Remove an attachment", "Remove the last attachment, or number N", "[N]"),
+    Command("remove", "Remove an attachment", "Remove the last attachment, number N, or all", "[N]"),
     Command("view", "View picture", "See a picture in full, and ask about a region", key="ctrl+g", footer="View"),
     Command("stop", "Stop", "Stop the answer and keep what it has said", key="escape", footer="Stop"),
     Command("retry", "Retry", "Answer the last question again", key="ctrl+r"),

@@ -98,16 +98,19 @@ class Composer(VerticalGroup, Backdrop):
 
     @work(group="costs", exclusive=True)
     async def show_costs(self, cost_of: Callable[[Picture], Awaitable[PictureCost | None]]) -> None:
+        costs = []
         for attachment in self.tray.attachments:
-            attachment.show_cost(await cost_of(attachment.picture))
+            costs.append(await cost_of(attachment.picture))
+            attachment.show_cost(costs[-1])
+        self.tray.show_total(costs)
 
-    def attach_files(self, paths: Iterable[str | Path]) -> None:
+    def attach_files(self, paths: Iterable[str | Path], pages: str | None = None) -> None:
         """A folder opens the picker."""
         for path in paths:
             if os.path.isdir(path):  # noqa: PTH112 - never raises
                 self._pick(f"{str(path).rstrip('/')}/")
             else:
-                self._load(partial(sources.from_file, path))
+                self._load(partial(sources.from_file, path, pages))
 
     def attach_region(self, picture: Picture, region: Region) -> None:
         """It takes the place of the whole picture, if that is still attached."""
@@ -141,7 +144,10 @@ class Composer(VerticalGroup, Backdrop):
         self._load(sources.from_screenshot)
 
     def command_remove(self, number: str = "") -> None:
-        self._remove(numbered(self.tray.pictures, number, "attachment"))
+        if number.lower() == "all":
+            self._hold(())
+        else:
+            self._remove(numbered(self.tray.pictures, number, "attachment"))
 
     @on(Attachment.Unwanted)
     def _unwanted(self, event: Attachment.Unwanted) -> None:
@@ -169,7 +175,8 @@ class Composer(VerticalGroup, Backdrop):
             named, words = paths.split(event.text)
             if not named and (named := paths.dragged(event.text)):
                 words = ""
-            self.attach_files(named)
+            words, pages = sources.without_pages(words) if named else (words, None)
+            self.attach_files(named, pages)
             self._send(event.text, words if words or not named else None, failures)
         elif (name := command[1].lower()) not in BY_NAME:
             self.restore(Turn("user", event.text))

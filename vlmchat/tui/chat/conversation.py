@@ -59,6 +59,8 @@ class Conversation(Vertical, Backdrop):
         """The figures of the last whole answer."""
         self._session = session
         self._exchange: Exchange | None = None
+        self._noticed: list[str] = []
+        """With the last answer. What is true of the whole chat is not said again at every question."""
         self._applied = session.settings
         self._thought: tuple[Choice, Request] | None = None
 
@@ -113,7 +115,7 @@ class Conversation(Vertical, Backdrop):
         vars(self).pop("chat", None)
         if chat:
             self.chat = chat
-        self.done = None
+        self.done, self._noticed = None, []
         self.transcript.show(self.chat.saved)
         self.post_message(self.Changed())
 
@@ -192,7 +194,7 @@ class Conversation(Vertical, Backdrop):
             case Progress():
                 steps = f" {event.done / event.total:.0%}" if event.total else ""
                 exchange.answer.show_activity(text.line(f"{event.label}…{steps}"))
-            case Notice():
+            case Notice() if exchange.reply.text or event.text not in self._noticed:
                 self.note(event.text)
             case Ready() if self._session.ready is None or event.backend != self._session.ready.backend:
                 self._session.ready = event
@@ -214,7 +216,7 @@ class Conversation(Vertical, Backdrop):
         self.chat.saved, self.chat.model = [*exchange.before, SavedTurn(exchange.turn), answer], model
         self._session.save(self.chat)
         if show:
-            self.done = done or self.done
+            self.done, self._noticed = done or self.done, reply.notices
             self.transcript.keep(exchange.hidden)
             exchange.answer.finish(afterword(ending, answer.boxes, self.pictures))
             if repeats.repeats(self.chat.turns):

@@ -26,13 +26,19 @@ def from_file(path: str | Path, pages: str | None = None) -> Found:
     return loaded.pictures, loaded.notices
 
 
+def without_pages(typed: str) -> tuple[str, str | None]:
+    """The other words, and the value of `--pages`."""
+    if found := re.search(r"(?:^|\s+)--pages[ =]+(\S+)", typed):
+        return (typed[: found.start()] + typed[found.end() :]).strip(), found[1]
+    return typed, None
+
+
 def from_argument(argument: str) -> Found:
-    """`/image`'s: paths as typed or dragged, or a pattern, with `--pages` at the end if wanted."""
+    """`/image`'s: paths as typed or dragged, or a pattern, with `--pages` if wanted."""
     from vlmchat.pictures import limits, paths
     from vlmchat.tui.pictures import listing
 
-    with_pages = re.fullmatch(r"(.+?)\s+--pages[ =]+(\S+)", argument)
-    typed, pages = (with_pages[1], with_pages[2]) if with_pages else (argument, None)
+    typed, pages = without_pages(argument)
     named = [] if os.path.lexists(typed) else listing.matching(typed) or paths.dragged(typed)
     limits.check_message(len(named))
     files = [from_file(path, pages) for path in named] or [from_file(typed, pages)]

@@ -1,5 +1,6 @@
 """The pictures that will go with the next question."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,6 +16,8 @@ from vlmchat.plain import counted
 from vlmchat.request import Picture
 from vlmchat.tui import text
 from vlmchat.tui.pictures.preview import Preview
+
+_FEW = 2
 
 
 class Attachment(HorizontalGroup, can_focus=True):
@@ -78,4 +81,11 @@ class Tray(HorizontalScroll, can_focus=False, inherit_bindings=False):
         self.mount_all(attachment for attachment in self.attachments if attachment.parent is None)
         self.sort_children(key=lambda child: self.attachments.index(child) if child in self.attachments else -1)
         self.set_class(bool(pictures), "filled")
-        self.scroll_end(animate=False)
+        self.show_total([None] * len(self.attachments))
+        self.call_after_refresh(self.scroll_to, x=10**6, animate=False)
+
+    def show_total(self, costs: Sequence[PictureCost | None]) -> None:
+        """Few fit on the screen at once, so their number and cost stand above them."""
+        tokens = counted(sum(cost.tokens for cost in costs if cost), "token") if all(costs) else ""
+        self.border_title = text.dotted(counted(len(costs), "picture"), tokens)
+        self.set_class(len(costs) > _FEW, "many")

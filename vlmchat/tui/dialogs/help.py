@@ -2,6 +2,7 @@
 
 from textual.app import ComposeResult
 from textual.containers import HorizontalGroup, VerticalScroll
+from textual.content import Content
 from textual.widgets import Static
 
 from vlmchat.tui import styles, text
@@ -17,12 +18,15 @@ class Help(Dialog[None]):
         self.add_class("large")
 
     def body(self) -> ComposeResult:
-        rows = [
-            text.line(f"{each.usage:<17}", "$text-primary") + text.line(f"{each.key:<8} ", "$text-accent") + each.help
-            for each in COMMANDS
-        ]
         with VerticalScroll():
             yield Static("Drag a picture into the window, type a question, and press Enter.", classes="explanation")
-            yield Static(text.paragraph("\n").join(rows), classes="explanation")
-            for keys, meaning in EDITING_KEYS:
-                yield HorizontalGroup(Static(text.line(keys), classes="keys"), Static(meaning, classes="meaning"))
+            for each in COMMANDS:
+                keys = text.line(f"{each.usage:<17}", "$text-primary") + text.line(each.key)
+                yield _row(keys, each.help, "command")
+            yield Static()
+            for names, meaning in EDITING_KEYS:
+                yield _row(text.line(names), meaning, "editing")
+
+
+def _row(keys: Content, meaning: str, kind: str) -> HorizontalGroup:
+    return HorizontalGroup(Static(keys, classes="keys"), Static(text.line(meaning), classes="meaning"), classes=kind)

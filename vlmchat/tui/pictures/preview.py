@@ -51,8 +51,13 @@ class Preview(Backdrop):
             self._limit, self._scaled = (width, height), None
             self.redraw()
 
+    def on_mount(self) -> None:
+        if self._cells:  # A widget that is laid out beyond the edge of a scrolling one may never be told its size.
+            self.redraw()
+
     def on_resize(self) -> None:
-        self.redraw()
+        if not self._cells:
+            self.redraw()
 
     def on_click(self) -> None:
         if self.picture:
@@ -65,7 +70,7 @@ class Preview(Backdrop):
     @work(exclusive=True)
     async def redraw(self) -> None:
         picture = self.picture
-        if picture is None or not self.size:
+        if picture is None or not (self._cells or self.size):
             await self.remove_children()
             return
         room = (min(side, LARGEST_CELLS) for side in self.size)
