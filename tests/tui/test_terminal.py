@@ -10,6 +10,7 @@ from tests.drawing import sign
 from tests.scripted.fixtures import vlmchat
 from tests.tui.terminal import Terminal
 from vlmchat.chat.history import History
+from vlmchat.tui import terminal as terminal_facts
 
 KITTY = {b"\x1b[c": b"\x1b_Gi=1;OK\x1b\\\x1b[6;16;8t\x1b[?62;c"}
 SIXEL = {b"\x1b[c": b"\x1b[6;16;8t\x1b[?62;4;22c"}
@@ -48,6 +49,22 @@ def test_previews_use_the_terminals_graphics(replies, drawn):
         terminal.wait_until(lambda: drawn in terminal.output)
         assert "▀" not in terminal.text and "type / for commands" in terminal.text
         assert terminal.quit() == 0
+
+
+def test_text_goes_on_in_the_last_row_of_a_sixel_picture():
+    drawn = re.compile(rb'\x1b\[(\d+);\d+H\x1bP[^"]*"1;1;\d+;(\d+)[^\x1b]*\x1b\\(?:\x1b\[(\d+);\d+H)+[^\x1b]*\x1b')
+    with Terminal("one.png", replies=SIXEL) as terminal:
+        terminal.wait_for("120x80")
+        terminal.wait_until(lambda: drawn.search(terminal.output))
+        top, pixels, then = map(int, drawn.search(terminal.output).groups())
+        assert then == top + pixels // 16 - 1
+        assert terminal.quit() == 0
+
+
+@pytest.mark.parametrize(("version", "graphics"), [("0.26.5", "blocks"), ("0.28.0", "kitty"), ("0.41.1", "kitty")])
+def test_a_kitty_without_placeholders_gets_blocks(version, graphics):
+    found = terminal_facts.Terminal.from_replies(f"\x1b_Gi=1;OK\x1b\\\x1bP>|kitty({version})\x1b\\hi\x1b[?62;c")
+    assert (found.graphics, found.typed) == (graphics, "hi")
 
 
 def test_no_color_in_a_terminal_that_answers_nothing():

@@ -18,11 +18,14 @@ from typing import Literal
 
 ASK_KITTY = "\x1b_Gi=1,s=1,v=1,a=q,t=d,f=24;AAAA\x1b\\\r\x1b[K"
 """The line is cleared afterwards, for terminals that print what they do not know."""
+ASK_VERSION = "\x1b[>q"
 ASK_CELL_SIZE = "\x1b[16t"
 ASK_ATTRIBUTES = "\x1b[c"
 ATTRIBUTES = re.compile(r"\x1b\[\?([\d;]*)c")
 CELL_SIZE = re.compile(r"\x1b\[6;([1-9]\d*);([1-9]\d*)t")
-ANY_SEQUENCE = re.compile(r"\x1b(_.*?\x1b\\|\[[0-?]*[ -/]*[@-~]|O.)")
+OLD_KITTY = re.compile(r"\x1bP>\|kitty\(0\.(1?\d|2[0-7])\.")
+"""Before 0.28 it has no placeholders, and would draw each as an empty box."""
+ANY_SEQUENCE = re.compile(r"\x1b([_P].*?\x1b\\|\[[0-?]*[ -/]*[@-~]|O.)")
 
 
 Graphics = Literal["blocks", "kitty", "sixel"]
@@ -43,7 +46,7 @@ class Terminal:
         graphics: Graphics = "blocks"
         if attributes and "4" in attributes[1].split(";")[1:]:
             graphics = "sixel"  # First: Konsole and WezTerm claim Kitty's protocol too, but lack its placeholders.
-        elif "\x1b_Gi=1;OK" in replies:
+        elif "\x1b_Gi=1;OK" in replies and not OLD_KITTY.search(replies):
             graphics = "kitty"
         typed = ""
         for character in ANY_SEQUENCE.sub("", replies):
@@ -68,7 +71,7 @@ def asking() -> Iterator[Callable[[], Terminal]]:
 
     keyboard = sys.stdin.fileno()
     multiplexed = os.environ.get("TERM", "").startswith(("screen", "tmux"))  # They take the question for a title.
-    deadline = time.monotonic() + (2.0 if "SSH_CONNECTION" in os.environ else 0.2)
+    deadline = time.monotonic() + (2.0 if "SSH_CONNECTION" in os.environ else 1.0)
 
     def collect() -> Terminal:
         replies = b""
@@ -86,7 +89,7 @@ def asking() -> Iterator[Callable[[], Terminal]]:
     mode = termios.tcgetattr(keyboard)
     tty.setcbreak(keyboard, termios.TCSANOW)
     try:
-        sys.stdout.write(("" if multiplexed else ASK_KITTY) + ASK_CELL_SIZE + ASK_ATTRIBUTES)
+        sys.stdout.write(("" if multiplexed else ASK_KITTY + ASK_VERSION) + ASK_CELL_SIZE + ASK_ATTRIBUTES)
         sys.stdout.flush()
         yield collect
     finally:

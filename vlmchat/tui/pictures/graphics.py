@@ -30,6 +30,10 @@ def image_widget(no_color: bool) -> Callable[..., "Widget"]:
             from textual_image import widget
         finally:
             sys.__stdout__ = stdout  # type: ignore[misc]
+        if terminal.graphics == "sixel":
+            from vlmchat.tui.pictures.sixel import mend_cursor
+
+            mend_cursor()
     if no_color:
         return widget.UnicodeImage
     if terminal.graphics == "sixel":
