@@ -7,6 +7,8 @@ from vlmchat.backends.ort import ort
 from vlmchat.errors import DamagedEngineError
 
 Session = Any
+_PACKED_AT_ONCE_BYTES = 200 * 2**20
+"""Packing weights on all cores loads them sooner, but holds them all twice meanwhile."""
 
 
 def open_session(path: Path, threads: int) -> Session:
@@ -17,8 +19,9 @@ def open_session(path: Path, threads: int) -> Session:
     options.enable_mem_pattern = False  # a pattern is kept for every input shape, and prompts have many
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
     options.add_session_config_entry("session.intra_op.spin_duration_us", "1500")
-    options.add_session_config_entry("session.prepack.enable_parallel", "1")
     try:
+        if any(data.stat().st_size <= _PACKED_AT_ONCE_BYTES for data in path.parent.glob(f"{path.stem}.data")):
+            options.add_session_config_entry("session.prepack.enable_parallel", "1")
         return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # the runtime's errors share no other base
         raise DamagedEngineError(f"The engine file {path} cannot be loaded: {error}", "Build it again.") from error
