@@ -26,8 +26,8 @@ def default_name() -> str:
     return ""
 
 
-def _engine(engine: EngineSummary) -> str:
-    return f"{engine.backend} {engine.weights} ({human_size(engine.size_bytes)}{', outdated' * _is_outdated(engine)})"
+def _engine(engine: EngineSummary, outdated: bool) -> str:
+    return f"{engine.backend} {engine.weights} ({human_size(engine.size_bytes)}{', outdated' * outdated})"
 
 
 def _is_outdated(summary: EngineSummary) -> bool:
@@ -89,6 +89,7 @@ def ls(everything: bool, as_json: bool) -> None:
     with Reporter() as report:
         present = overview.on_disk(report)
     default = default_name()
+    outdated = [] if as_json else [each for summary in present for each in summary.engines if _is_outdated(each)]
     if everything:
         _list_catalogue(present, default, as_json)
     elif as_json:
@@ -99,7 +100,7 @@ def ls(everything: bool, as_json: bool) -> None:
         rows = [["NAME", "SIZE", "STATE", "ENGINES"]]
         for summary in present:
             state = summary.state + ", default" * (summary.name == default)
-            built = ", ".join(map(_engine, summary.engines)) or "-"
+            built = ", ".join(_engine(each, each in outdated) for each in summary.engines) or "-"
             rows.append([one_line(summary.name), human_size(summary.size_bytes), state, built])
         print_table(rows)
     if not as_json:
@@ -107,7 +108,7 @@ def ls(everything: bool, as_json: bool) -> None:
             if summary.state != "ready":
                 verb = "mends" if summary.state == "damaged" else "finishes"
                 notice(f"`vlmchat pull {summary.name}` {verb} it.")
-        if wasted := sum(each.size_bytes for summary in present for each in summary.engines if _is_outdated(each)):
+        if wasted := sum(each.size_bytes for each in outdated):
             notice(f"`vlmchat rm --stale` frees the {human_size(wasted)} that outdated engines take.")
 
 
@@ -173,7 +174,7 @@ def show(model: str | None, as_json: bool) -> None:
         ("Runs with", facts["backend"] and f"{facts['backend']} on {facts['device']}"),
         ("Fits" if facts["fits"] else "Does not fit", facts["fit"]),
         ("--detail high", facts["fit_at_high_detail"] != facts["fit"] and facts["fit_at_high_detail"]),
-        *(("Engine", f"{_engine(engine)} in {engine.folder}") for engine in summary.engines),
+        *(("Engine", f"{_engine(engine, _is_outdated(engine))} in {engine.folder}") for engine in summary.engines),
     ]
     for label, value in lines:
         if value:
