@@ -59,7 +59,7 @@ def summary(name: str, receipts: list[Scored]) -> str:
 async def read(files: list[Path], fields: dict, options: argparse.Namespace) -> None:
     """Appends each answer, with its tokens, to `--answers`."""
     choice = default_choice(model=options.model, backend=options.backend)
-    waiting, sampling = iter(files), Sampling(max_tokens=120, temperature=0)
+    waiting, sampling = iter(files), Sampling(temperature=0)
 
     async def lane(service: ChatService) -> None:
         for file in waiting:
@@ -100,14 +100,17 @@ def main() -> None:
 
     if missing := [options.folder / name for name in names if name not in answers()]:
         asyncio.run(read(missing, fields, options))
-    stored, receipts = answers(), []
-    for name in (name for name in names if not stored[name]["error"]):
+    stored, receipts, marked = answers(), [], 0
+    failed = [name for name in names if stored[name]["error"]]
+    for name in names:
+        if name in failed:  # `review` lists it first, and every field has to be typed.
+            receipts.append(dict.fromkeys(labels[name], (0.0, True)))
+            continue
         text, tokens = stored[name]["text"], [TokenLogprob(**token) for token in stored[name]["tokens"]]
-        data, confidence = json.loads(text), schema.assess(fields, text, tokens)["confidence"]
+        data, assessed = json.loads(text), schema.assess(fields, text, tokens)
+        confidence, marked = assessed["confidence"], marked + ("marks" in assessed)
         receipts.append({key: (confidence[key], not is_right(key, data[key], it)) for key, it in labels[name].items()})
-    print(
-        f"{options.model}, --detail {options.detail}: {len(receipts)} receipts, and {len(names) - len(receipts)} failed"
-    )
+    print(f"{options.model}, --detail {options.detail}: {len(names)} receipts, {len(failed)} failed, {marked} marked")
     print("| Field | Count | Wrong | Of those, in the least sure fifth | At best | AUROC | 95% interval |")
     print("|---" * 7 + "|")
     print(summary("all", [list(receipt.values()) for receipt in receipts]))

@@ -38,6 +38,14 @@ def test_a_list_is_as_sure_as_its_least_sure_value_and_every_byte_of_a_character
     assert confidence(("7", 0.5)) == {"data": 0.5}
 
 
+def test_a_number_that_ran_on_is_marked_and_not_trusted():
+    text = f'{{"code": "{"1" * 30}", "id": {2**64}, "total": 9.{"0" * 23}, "items": [{{"n": {"7" * 24}}}]}}'
+    assert assess({}, text, [TokenLogprob(text, 0)]) == {
+        "confidence": {"code": 1, "id": 1, "total": 0, "items": 0},
+        "marks": ["total at 24 digits", "items at 24 digits"],
+    }
+
+
 def test_tokens_that_do_not_spell_the_answer_give_no_confidence():
     assert assess({}, '{"a": 1}', []) == assess({}, '{"a": 1}', [TokenLogprob("other", 0)]) == {}
 

@@ -10,6 +10,7 @@ import pytest
 from tests.tiny import tiny_folder, write_tiny
 from vlmchat.backends.sampling import Logits, Sampler
 from vlmchat.engine.constraint import Constraints
+from vlmchat.engine.digits import MOST_DIGITS
 from vlmchat.families import open_family
 from vlmchat.request import Sampling
 
@@ -57,6 +58,47 @@ def test_random_logits_give_valid_json_without_invented_fields(name, temperature
         data = json.loads(family.text.decode(ids))
         jsonschema.validate(data, RECEIPT)
         assert data.keys() == RECEIPT["properties"].keys()
+
+
+def spelt(name, schema, wanted):
+    """The answer of a model that wants to write this, and then sevens for ever."""
+    family, constraints = opened(name)
+    choose, ids = chooser(constraint := constraints.of(schema, reasoning=False, think=False), temperature=0), []
+    for wish in map(family.text.tokenizer.token_to_id, wanted.ljust(80, "7")):
+        if (token := choose(np.eye(640, dtype=np.float32)[wish])) in family.end_tokens:
+            break
+        ids.append(token)
+    return family.text.decode(ids), bool(constraint.notices)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "llava"])
+@pytest.mark.parametrize(
+    ("schema", "start"),
+    [
+        ({"type": "integer"}, "-1"),
+        ({"type": ["number", "null"]}, "0.0"),
+        ({"type": "number", "minimum": 0, "maximum": 100}, "12."),
+        ({}, "1"),
+    ],
+)
+def test_a_number_cannot_run_on(name, schema, start):
+    for whole, opening, closing in [(schema, "", ""), ({"type": "array", "items": schema, "maxItems": 1}, "[", "]")]:
+        sevens = "7" * (MOST_DIGITS - sum(map(str.isdigit, start)))
+        assert spelt(name, whole, opening + start) == (opening + start + sevens + closing, True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "answer"),
+    [
+        ({"type": "string"}, f'"{"1" * 40}"'),
+        ({"type": "string", "minLength": 40}, f'"{"1" * 40}"'),
+        ({"type": "string", "pattern": "^[0-9]+$"}, f'"{"1" * 40}"'),
+        ({"type": "string", "pattern": "^[0-9A-Z]{40}$"}, f'"{"1" * 40}"'),
+        ({"type": "array", "items": {"type": "integer"}}, f"[{'1' * MOST_DIGITS}]"),
+    ],
+)
+def test_digits_in_a_string_and_numbers_that_end_are_left_alone(schema, answer):
+    assert spelt("smolvlm", schema, answer) == (answer, False)
 
 
 def test_reasoning_is_free_and_the_answer_after_it_is_not(tmp_path):

@@ -154,6 +154,8 @@ class AnswerStream(Generation):
     def _finish(self) -> None:
         if self._constraint:
             self._constraint.check()
+            for notice in self._constraint.notices:
+                self._send(notice)
         self._send_text(self._splitter.add(self._detokenizer.rest(), last=True))
         for event in self._calls.finish():
             self._send(event)

@@ -4,25 +4,38 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vlmchat.backends.sampling import Logits, Sampler
+from vlmchat.engine.digits import MOST_DIGITS, is_longest
 from vlmchat.errors import VlmchatError
+from vlmchat.events import Notice
 from vlmchat.families.base import Family
 from vlmchat.request import Request
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+_IN_NUMBER, _AFTER_NUMBER = b"0123456789.eE+-", b",]}\n"
+_RAN_ON = Notice(
+    f"A number was ended at {MOST_DIGITS} digits, and is probably wrong. Ask for a longer one as a string."
+)
+
 
 class Constraint:
     """The grammar of one answer. Reasoning that precedes the answer is left free."""
 
-    def __init__(self, matcher: "LLMatcher", family: Family, reasoning: bool, think: bool) -> None:
-        self._matcher = matcher
+    def __init__(
+        self, matcher: "LLMatcher", vocabulary: "LLTokenizer", family: Family, reasoning: bool, think: bool
+    ) -> None:
+        self._matcher, self._vocabulary = matcher, vocabulary
+        self.notices: list[Notice] = []
+        self._number = b""
+        """The end of the answer, as far as it may be a number."""
         self._known = family.text.tokenizer.get_vocab_size()
         """Models have more logits than tokens."""
         self._logits = 0
-        self._end = min(family.end_tokens)
+        self._ends = family.end_tokens
         marks = family.text.reasoning_marks
         self._end_think = family.text.tokenizer.token_to_id(marks.closing)
         self._reasoning = reasoning and self._end_think is not None
@@ -35,16 +48,35 @@ class Constraint:
             self._reasoning = token != self._end_think
             return token
         if self._matcher.is_stopped():
-            return self._end
-        if token < self._known and self._matcher.try_consume_tokens([token]):
-            return token
-        self._logits = self._logits or len(logits.values())
-        bias = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: self._logits]
-        if not bias.any():
-            return self._end
-        token = logits.sample(sampler, np.pad(bias != 0, (0, self._logits - len(bias))))
-        self._matcher.consume_token(token)
+            return min(self._ends)
+        closers = self._closers() if is_longest(self._number.decode()) else []
+        if closers or token >= self._known or not self._matcher.try_consume_tokens([token]):
+            if not len(allowed := closers or self._allowed()):
+                return min(self._ends)
+            if token not in closers:
+                self._logits = self._logits or len(logits.values())
+                mask = np.zeros(max(self._logits, self._vocabulary.vocab_size), bool)
+                mask[allowed] = True
+                token = logits.sample(sampler, mask[: self._logits])
+                self.notices = [_RAN_ON] if closers else self.notices
+            self._matcher.consume_token(token)
+        text = self._number[-4 * MOST_DIGITS :] + self._vocabulary.decode_bytes([token])
+        self._number = text[len(text.rstrip(_IN_NUMBER)) :]
         return token
+
+    def _allowed(self) -> NDArray[np.intp]:
+        return np.flatnonzero(np.frombuffer(self._matcher.compute_logit_bias(), np.uint8))
+
+    def _closers(self) -> list[int]:
+        """The tokens that end a number here. None where it may not end yet, or where the digits are part of a text."""
+        closers = []
+        for token in self._allowed().tolist():
+            first = self._vocabulary.decode_bytes([token])[:1]
+            if token in self._ends or first in _AFTER_NUMBER:
+                closers.append(token)
+            elif first not in _IN_NUMBER:
+                return []
+        return closers
 
     def check(self) -> None:
         if self._matcher.is_error():
@@ -91,6 +123,6 @@ class Constraints:
                 f"This model's tokenizer cannot be used with a schema: {error}.", "Choose another model."
             ) from error
         matcher = LLMatcher(vocabulary, grammar, log_level=0)
-        constraint = Constraint(matcher, self._family, reasoning, think)
+        constraint = Constraint(matcher, vocabulary, self._family, reasoning, think)
         constraint.check()
         return constraint

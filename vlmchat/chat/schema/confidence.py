@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 from vlmchat.chat.schema.validation import referred
+from vlmchat.engine.digits import MOST_DIGITS, is_longest
 from vlmchat.events import TokenLogprob
 from vlmchat.request import Request
 
@@ -28,10 +29,13 @@ def assess(schema: dict[str, Any], text: str, tokens: Sequence[TokenLogprob]) ->
     """`confidence` and `marks` for a valid answer, each left out if it is empty.
 
     A top-level field's confidence is the probability of its value, or of the least likely value inside it.
+    It is 0 for a number that ran on.
     """
+    ran_on = [name for name, start, end in _leaves(text) if text[start] != '"' and is_longest(text[start:end])]
+    marks = [*(f"{name} at {MOST_DIGITS} digits" for name in ran_on), *_at_bounds(schema, schema, json.loads(text), "")]
     found = {
-        "confidence": _confidence(text, tokens),
-        "marks": list(dict.fromkeys(_at_bounds(schema, schema, json.loads(text), ""))),
+        "confidence": {name: 0.0 if name in ran_on else score for name, score in _confidence(text, tokens).items()},
+        "marks": list(dict.fromkeys(marks)),
     }
     return {key: value for key, value in found.items() if value}
 
