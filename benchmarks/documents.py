@@ -61,6 +61,9 @@ REWORDED = [
     "What is the overdue fee?",
 ]
 """The same questions, with no word of their fact."""
+TEXT_PAGES = range(20, 301, 20)
+SCAN_PAGES = [*[20] * 10, 25, 30, 40, 60, 300]
+"""Mostly short, since each page takes seconds to read."""
 
 
 def drawn(count: int, seed: int, page_lines: int = 40) -> tuple[list[str], list[tuple[str, int, str]]]:
@@ -123,7 +126,7 @@ async def recall(documents) -> None:
 
 
 def drawn_documents(options):
-    for seed, count in enumerate(np.linspace(20, options.pages, options.count, dtype=int).tolist(), 100):
+    for seed, count in enumerate((SCAN_PAGES if options.what == "scans" else TEXT_PAGES)[: options.count], 100):
         pages, asked = drawn(count, seed, options.lines)
         if options.what == "reworded":
             asked = [(question, page) for question, (_, page, _) in zip(REWORDED, asked, strict=True)]
@@ -206,7 +209,6 @@ def main() -> None:
     parser.add_argument("what", choices=["text", "reworded", "scans", "scale", "public", "answers", "transcribe"])
     parser.add_argument("source", nargs="?", help="public: {PDF's path: [[question, pages], ...]} as a JSON file")
     parser.add_argument("--count", type=int, default=15, help="documents, or pages for answers and transcribe")
-    parser.add_argument("--pages", type=int, default=300, help="in the longest document")
     parser.add_argument("--lines", type=int, default=40, help="on a page")
     options = parser.parse_args()
     for files in [search_models.EMBEDDING] + [search_models.OCR] * (options.what == "scans"):

@@ -47,6 +47,7 @@ class Ocr:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.enable_mem_pattern = machine.cores(), False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.set_denormal_as_zero", "1")  # They slow detection fourfold.
         self._detector, self._recogniser = (
             ort.InferenceSession(path, options, providers=["CPUExecutionProvider"]) for path in (detector, recogniser)
         )

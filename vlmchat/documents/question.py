@@ -17,7 +17,8 @@ _COMMON_WORDS = (
     " does file for from give had has have he her here his how i if in into is it its many me mean much my no not of on"
     " one or our page pages pdf please s said say says she should so t tell than that the their them then there these"
     " they this those to us was we were what when where which who whom whose why will with would you your"
-    " again elaborate else explain get go more need ok okay really shorter sure thank thanks translate want yes"
+    " again elaborate else explain get go might more must need ok okay really shall shorter sure thank thanks translate"
+    " want yes"
     " der die das ist wie wo wer wann und ein eine le la les des du est quel quelle que qui el los las de es cual cuál"
     " qué"
 )
