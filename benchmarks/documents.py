@@ -1,6 +1,6 @@
 """How often the right page of a long document is shown, how long choosing takes, and transcription's errors.
 
-python -m benchmarks.documents text | reworded | scans | scale | public FILE.json | answers | transcribe [RECEIPTS]
+python -m benchmarks.documents text | reworded | scans | scale | public FILE.json | answers | transcribe [SOURCE]
 """
 
 import argparse
@@ -178,30 +178,37 @@ def edit_distance(one: str, other: str) -> int:
     return int(row[-1])
 
 
-def transcribe(options, folder: Path) -> None:
-    """Case, white space and Markdown's marks are not counted. RECEIPTS is SROIE's `data` folder."""
-    if options.source:
+def to_transcribe(options, folder: Path) -> tuple[list[Path], list[str]]:
+    """Files of one page, and their text. The source is SROIE's `data` folder, or `text` for PDFs that are no scans."""
+    if options.source not in (None, "text"):
         images = sorted(Path(options.source, "img").iterdir())[: options.count]
         boxes = [Path(options.source, "box", f"{image.stem}.csv").read_text().splitlines() for image in images]
-        truths = [" ".join(line.split(",", 8)[8] for line in each if line) for each in boxes]
-    else:
-        truths = drawn(20, 0, options.lines)[0][: options.count]
-        images = [folder / f"{index}.png" for index in range(len(truths))]
-        for seed, (image, truth) in enumerate(zip(images, truths, strict=True)):
-            as_scan(truth, seed).save(image)
+        return images, [" ".join(line.split(",", 8)[8] for line in each if line) for each in boxes]
+    truths = drawn(20, 0, options.lines)[0][: options.count]
+    paths = [folder / f"{index}.pdf" for index in range(len(truths))]
+    for seed, (path, truth) in enumerate(zip(paths, truths, strict=True)):
+        path.write_bytes(book([lines(truth)]) if options.source else scanned([as_scan(truth, seed)], resolution=150))
+    return paths, truths
+
+
+def transcribe(options, folder: Path) -> None:
+    """Case, white space and Markdown's marks are not counted. The time is the whole command's."""
+    paths, truths = to_transcribe(options, folder)
+    command = [sys.executable, "-m", "vlmchat", "transcribe", *paths, *["-m", options.model] * bool(options.model)]
     started = time.perf_counter()
-    command = [sys.executable, "-m", "vlmchat", "transcribe", *images]
-    said = re.split(r"(?m)^<!-- .*, page \d+ -->$", subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout)[
-        1:
-    ]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
     seconds = time.perf_counter() - started
+    said = re.split(r"(?m)^<!-- .*, page \d+ -->$", output)[1:]
+    if options.out:
+        options.out.write_text(output)
 
     def plain(text: str) -> str:
         return re.sub(r"(?m)^> \*\*This page is incomplete.*|<!--.*?-->|---|[\s#|*\\]", "", text).upper()
 
     errors = [edit_distance(plain(text), plain(truth)) for text, truth in zip(said, truths, strict=True)]
     lengths = [len(plain(truth)) for truth in truths]
-    print(f"errors {errors} in {lengths}: {sum(errors) / sum(lengths):.1%}; {len(images) / seconds:.3f} pages/s")
+    print(f"errors {errors} in {lengths}: {sum(errors) / sum(lengths):.1%}; {len(paths) / seconds:.3f} pages/s")
+    print(f"marked as incomplete: {output.count('This page is incomplete')} of {len(paths)}")
 
 
 def main() -> None:
@@ -210,8 +217,11 @@ def main() -> None:
     parser.add_argument("source", nargs="?", help="public: {PDF's path: [[question, pages], ...]} as a JSON file")
     parser.add_argument("--count", type=int, default=15, help="documents, or pages for answers and transcribe")
     parser.add_argument("--lines", type=int, default=40, help="on a page")
+    parser.add_argument("--model", help="that transcribes, in place of the default")
+    parser.add_argument("--out", type=Path, help="keep the transcription here")
     options = parser.parse_args()
-    for files in [search_models.EMBEDDING] + [search_models.OCR] * (options.what == "scans"):
+    needed = {"scans": [search_models.EMBEDDING, search_models.OCR], "transcribe": []}
+    for files in needed.get(options.what, [search_models.EMBEDDING]):
         search_models.pull(files, lambda _: None, offline=False)
     with tempfile.TemporaryDirectory() as folder:
         match options.what:
