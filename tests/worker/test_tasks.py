@@ -23,9 +23,10 @@ def add(queue, clock, model, background=True):
     return task
 
 
-def test_two_batches_on_two_models_take_long_turns(clock):
-    queue, served, left = TaskQueue(), [], {"a": 60, "b": 60}
-    add(queue, clock, "a"), add(queue, clock, "b")
+@pytest.mark.parametrize(("background", "rows"), [(True, 30), (False, 8)], ids=["batches", "a server's clients"])
+def test_two_batches_on_two_models_take_long_turns(clock, background, rows):
+    queue, served, left = TaskQueue(), [], {"a": 2 * rows, "b": 2 * rows}
+    add(queue, clock, "a", background), add(queue, clock, "b", background)
     while len(queue):
         (task,) = queue.take()
         if [model := task.work.target] != served[-1:]:
@@ -35,10 +36,24 @@ def test_two_batches_on_two_models_take_long_turns(clock):
         queue.release(task)
         left[model] -= 1
         if left[model]:
-            add(queue, clock, model)
+            add(queue, clock, model, background)
         else:
             clock.now += 1
-    assert [(model, len(list(rows))) for model, rows in groupby(served)] == [("a", 30), ("b", 30)] * 2
+    assert [(model, len(list(run))) for model, run in groupby(served)] == [("a", rows), ("b", rows)] * 2
+
+
+@pytest.mark.parametrize("rival_waited", [True, False])
+def test_a_model_waits_for_a_clients_next_request_only_while_another_is_wanted_too(clock, rival_waited):
+    queue = TaskQueue()
+    first = add(queue, clock, "a", background=False)
+    assert queue.take() == [first]
+    queue.loaded(0.5)
+    rival = add(queue, clock, "b", background=False) if rival_waited else None
+    queue.release(first)
+    rival = rival or add(queue, clock, "b", background=False)
+    assert queue._startable() == ([] if rival_waited else [rival])
+    clock.now += 0.5
+    assert queue.take() == [rival]
 
 
 def test_a_person_on_another_model_waits_only_for_rows_that_have_begun(clock):

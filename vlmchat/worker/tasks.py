@@ -1,5 +1,6 @@
 """The worker's task queue, and which model is loaded next. The socket's thread adds, and the model's thread takes."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -12,8 +13,10 @@ from vlmchat.worker.messages import Work
 
 _TURN_S, _TURN_LOADS = 30, 20
 """Batches on different models take turns of this long, or of this many times the loading, whichever is more."""
+_PERSON_TURN_LOADS = 8
+"""A server's clients may be batches too. Their turns are this many times the loading, but at most `_TURN_S`."""
 _NEXT_ROW_S = 1.0
-"""How long a model waits for its batch's next row before it gives way to another batch."""
+"""How long a model waits for its batch's next row before it gives way. For a person, at most as long as it loaded."""
 
 
 @dataclass(eq=False)
@@ -49,7 +52,9 @@ class TaskQueue:
         self._running: list[Task] = []
         """All on one model."""
         self._model: ResolvedModel | None = None
-        self._turn_ends = self._next_row_due = 0.0
+        self._loaded_at, self._load_s = -math.inf, 0.0
+        self._released_at = dict.fromkeys(Priority, -math.inf)
+        """Of the last task of each priority that another one may follow."""
 
     def __len__(self) -> int:
         with self._changed:
@@ -86,13 +91,23 @@ class TaskQueue:
                 self._waiting.remove(task)
 
     def loaded(self, load_s: float) -> None:
-        self._turn_ends = time.perf_counter() + max(_TURN_S, _TURN_LOADS * load_s)
+        self._loaded_at, self._load_s = time.perf_counter(), load_s
+
+    def _turn_ends(self, rival: Priority) -> float:
+        if rival == Priority.BATCH:
+            return self._loaded_at + max(_TURN_S, _TURN_LOADS * self._load_s)
+        return self._loaded_at + min(_TURN_S, _PERSON_TURN_LOADS * self._load_s)
+
+    def _next_due(self, priority: Priority) -> float:
+        wait_s = _NEXT_ROW_S if priority == Priority.BATCH else min(_NEXT_ROW_S, self._load_s)
+        return self._released_at[priority] + wait_s
 
     def take(self) -> list[Task]:
         """The tasks that may start now, all for one model. It waits for some only while none is running."""
         with self._changed:
             while not (tasks := self._startable()) and not (self._running or self.closed):
-                self._changed.wait(max(self._next_row_due - time.perf_counter(), 0) if self._waiting else None)
+                dues = [self._next_due(task.priority) - time.perf_counter() for task in self._waiting]
+                self._changed.wait(min((due for due in dues if due > 0), default=0) if dues else None)
             if tasks:
                 self._waiting = [task for task in self._waiting if task not in tasks]
                 self._running += tasks
@@ -106,9 +121,9 @@ class TaskQueue:
         model, rival = self._model, next((task for task in order if task.work.target != self._model), None)
         if rival is None:
             return order
-        if rival.priority == Priority.BATCH and now < self._turn_ends:
-            own = [task for task in order if task.work.target == model]
-            if own or now < self._next_row_due:
+        if now < self._turn_ends(rival.priority):
+            own = [task for task in order if task.work.target == model and task.priority <= rival.priority]
+            if own or now < self._next_due(rival.priority):
                 return own
         if order[0] is not rival or self._running:
             return order[: order.index(rival)]
@@ -118,8 +133,8 @@ class TaskQueue:
         """The model's thread is through with `task`. False when it only waits for another attempt."""
         with self._changed:
             self._running.remove(task)
-            if task.priority == Priority.BATCH:
-                self._next_row_due = time.perf_counter() + _NEXT_ROW_S
+            if task.priority == Priority.BATCH or any(each.work.target != self._model for each in self._waiting):
+                self._released_at[task.priority] = time.perf_counter()
             if task.cancelled or not task.stop.is_set():
                 return True
             task.stop = threading.Event()
