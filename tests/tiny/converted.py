@@ -30,18 +30,24 @@ def write_gguf(file, architecture, metadata, tensors, kind=None, **options):
     writer.close()
 
 
-def _tokenizer(family):
+def tokenizer(name):
+    """The metadata of a tiny checkpoint's tokenizer and chat template."""
+    family = open_family(tiny_folder(name))
     stored = json.loads((family.checkpoint.folder / "tokenizer.json").read_text())
     rows, added = range(family.decoder.vocabulary), {token["id"] for token in stored["added_tokens"]}
-    return {
-        "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "gpt-2" if stored["normalizer"] is None else "qwen2",
-        "tokenizer.ggml.tokens": [family.text.tokenizer.id_to_token(index) or f"[PAD{index}]" for index in rows],
-        "tokenizer.ggml.token_type": [3 if index in added else 1 for index in rows],
-        "tokenizer.ggml.merges": [" ".join(pair) for pair in stored["model"]["merges"]],
-        "tokenizer.ggml.eos_token_id": family.token(family.text.named_tokens["eos_token"]),
-        "tokenizer.chat_template": family.text.template_source(),
+    tokens = [family.text.tokenizer.id_to_token(index) or f"[PAD{index}]" for index in rows]
+    own = {"model": "gpt2", "pre": "gpt-2" if stored["normalizer"] is None else "qwen2"}
+    if name == "gemma4":
+        own = {"model": "gemma4", "add_space_prefix": False, "add_bos_token": True}
+        own |= {"bos_token_id": 1, "unknown_token_id": 0, "padding_token_id": family.token("<pad>")}
+    own |= {
+        "tokens": tokens,
+        "token_type": [3 if index in added else 6 if tokens[index].startswith("<0x") else 1 for index in rows],
+        "merges": [" ".join(pair) for pair in stored["model"]["merges"]],
+        "eos_token_id": family.token(family.text.named_tokens["eos_token"]),
     }
+    template = {"tokenizer.chat_template": family.text.template_source()}
+    return {f"tokenizer.ggml.{key}": value for key, value in own.items()} | template
 
 
 def _llama(name, values):
@@ -67,7 +73,7 @@ def contents(name):
     """The metadata and the tensors of the model, and then those of its mmproj."""
     family, qwen = open_family(tiny_folder(name)), name == "qwen3_5"
     text, vision, attention = family.text_config, family.checkpoint.vision_config, family.decoder.attentions[0]
-    model = _tokenizer(family) | {
+    model = tokenizer(name) | {
         "*.block_count": text["num_hidden_layers"],
         "*.context_length": text["max_position_embeddings"],
         "*.embedding_length": text["hidden_size"],
