@@ -50,9 +50,11 @@ class FakeState(State):
         self.snapshots = [0, *self.snapshots[1:][-2:], self.length]
 
     def fork(self, length):
+        if not self.runner.forks:
+            return None
         copy = FakeState(self.runner)
         copy.held = self.held[: self.reachable(length)]
-        if self.runner.forks and copy.reserve(copy.length):
+        if copy.reserve(copy.length):
             copy.snapshot()
             return copy
         return copy.close()

@@ -1,11 +1,13 @@
 """Whatever else the scheduler has to do, a request gets the tokens that it would get alone."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.fake import BROKEN, END_OF_MESSAGE, PICTURES, POISON, FakeRunner, prompt_of
+from tests.engine.fake import BROKEN, END_OF_MESSAGE, PICTURES, POISON, FakeRunner, FakeState, prompt_of
 from vlmchat.backends.runner import Chunk
 from vlmchat.backends.sampling import Sampler
 from vlmchat.engine.generation import Generation
@@ -154,6 +156,35 @@ def test_a_request_that_memory_cannot_hold_fails_alone():
     with pytest.raises(MemoryError):
         loop.run(small, huge)
     assert small.tokens == alone(small)
+
+
+@pytest.mark.parametrize("method", ["reserve", "trim", "snapshot", "close"])
+def test_a_state_that_raises_at_any_call_costs_at_most_its_own_request(method, monkeypatch):
+    chats = [[0, RED, 1, END_OF_MESSAGE], [2] * 9]
+    chats += [[*chat, 1] for chat in chats]
+    expected, real = [alone(asking(chat, 12, temperature=0)) for chat in chats], getattr(FakeState, method)
+
+    def failing(state, *arguments):
+        result = real(state, *arguments)
+        if next(calls) == fatal:
+            raise MemoryError
+        return result
+
+    monkeypatch.setattr(FakeState, method, failing)
+    for fatal in itertools.count():
+        calls, requests = itertools.count(), [asking(chat, 12, temperature=0) for chat in chats]
+        loop = EngineLoop(FakeRunner(recurrent=True, drafts=3, forks=False, max_sequences=2, idle_states=2))
+        for request in requests:
+            loop.add(request)
+        while loop.busy:
+            loop.step()
+        loop.close()
+        assert [type(each.error) for each in requests if each.error] in ([], [MemoryError])
+        assert all(each.error or each.tokens == tokens for each, tokens in zip(requests, expected, strict=True))
+        assert all(each.ended for each in requests) and not loop.runner.states
+        if next(calls) <= fatal:
+            break
+    assert fatal > 2
 
 
 def test_a_draft_grows_with_its_match_and_stops_before_a_picture():

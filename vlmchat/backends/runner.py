@@ -32,7 +32,7 @@ class Runner:
 
 
 class State(ABC):
-    """One sequence's KV cache, and the state of any recurrent layers."""
+    """One sequence's KV cache, and the state of any recurrent layers. The engine closes one whose method fails."""
 
     length = 0
     """How many tokens it holds. `step` adds to it."""

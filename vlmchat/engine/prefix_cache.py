@@ -1,5 +1,6 @@
 """The prefix cache: the states of finished requests, found again by the longest common prefix of their tokens."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,27 @@ import numpy as np
 from vlmchat.backends.runner import State, StepRunner
 from vlmchat.families.prompt import Prompt, Rotary
 from vlmchat.families.spec import Ints
+
+_log = logging.getLogger(__name__)
+
+
+def close_state(state: State) -> None:
+    """Close a state. No request needs it any more, so a failure is only logged."""
+    try:
+        state.close()
+    except Exception:
+        _log.exception("A state could not be closed")
+
+
+def _trimmed(state: State, length: int) -> bool:
+    """After a failure the state is closed, which costs only a prefill."""
+    try:
+        state.trim(length)
+    except Exception:
+        _log.exception("A cached state could not be trimmed")
+        close_state(state)
+        return False
+    return True
 
 
 @dataclass(eq=False)
@@ -53,14 +75,17 @@ class PrefixCache:
                 return forked
             if idle and lost <= length:
                 self._idle.remove(prefix)
-                prefix.state.trim(length)
-                return prefix.state
+                if _trimmed(prefix.state, length):
+                    return prefix.state
         state: State = self._runner.new_state()
         return state
 
     def release(self, prefix: Prefix, *, pin: bool) -> None:
+        """Take over a finished request's state, less any draft that it holds beyond the keys."""
+        if not _trimmed(prefix.state, len(prefix.keys)):
+            return
         if not prefix.state.reachable(prefix.state.length):
-            prefix.state.close()
+            close_state(prefix.state)
             return
         self._idle.append(prefix)
         self._pinned = prefix if pin else self._pinned
@@ -77,5 +102,5 @@ class PrefixCache:
         oldest = next((each for each in self._idle if each is not self._pinned), self._idle[0])
         self._idle.remove(oldest)
         self._pinned = None if oldest is self._pinned else self._pinned
-        oldest.state.close()
+        close_state(oldest.state)
         return True

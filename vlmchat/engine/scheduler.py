@@ -7,6 +7,8 @@ later recomputed.
 
 import time
 from bisect import insort
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from vlmchat.backends.runner import Chunk, Interrupted, StepRunner
 from vlmchat.backends.sampling import Logits
 from vlmchat.engine.encoding import Encoder
 from vlmchat.engine.generation import Generation
-from vlmchat.engine.prefix_cache import PrefixCache
+from vlmchat.engine.prefix_cache import PrefixCache, close_state
 from vlmchat.engine.sequence import Sequence
 from vlmchat.events import Progress
 from vlmchat.families.prompt import Slot
@@ -82,30 +84,26 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> bool:
         running = [each.prefix(whole=False) for each in self._sequences if each.state]
-        try:
+        with self._failing(sequence):
             sequence.state = self._cache.acquire(sequence.prompt, np.array(sequence.keys), running)
-        except Exception as error:
-            self._fail([sequence], error)
-            return False
-        if not self._reserve(sequence, len(sequence.keys)):
+            self._reserve(sequence, len(sequence.keys))
+        if not sequence.state:
             return False
         if not sequence.generation.tokens:
             sequence.generation.cached_tokens = sequence.held
         return True
 
-    def _reserve(self, sequence: Sequence, length: int) -> bool:
+    def _reserve(self, sequence: Sequence, length: int) -> None:
         """Idle states go first, then those of later requests, and last its own."""
         while sequence.state and not sequence.state.reserve(length):
             if self._cache.evict():
                 continue
             holders = [each for each in self._sequences if each.state]
             if holders == [sequence]:
-                self._fail(holders, MemoryError())
-            else:
-                victim = [each for each in holders if each is not sequence or not each.suspect][-1]
-                self._drop_state(victim)
-                self._no_room_for = victim
-        return sequence.state is not None
+                raise MemoryError
+            victim = [each for each in holders if each is not sequence or not each.suspect][-1]
+            self._drop_state(victim)
+            self._no_room_for = victim
 
     def _encode(self, prefilling: list[Sequence], timeout_s: float) -> None:
         """One slice of the tiles that the next chunks need."""
@@ -129,11 +127,9 @@ class Scheduler:
             sequence.report_tiles(slot, self._encoder.done_tiles(slot))
         owners = [*dict.fromkeys(served.values())]
         self._watch(owners)
-        try:
+        complete = {}
+        with self._failing(*owners):
             complete = self._encoder.encode(slots)
-        except Exception as error:
-            self._fail(owners, error)
-            return
         for slot, sequence in served.items():
             if slot.key in complete:
                 sequence.features[slot.key] = complete[slot.key]
@@ -141,7 +137,10 @@ class Scheduler:
 
     def _schedule(self, decoding: list[Sequence], prefilling: list[Sequence]) -> _Batch:
         draft_tokens = self._runner.draft_tokens(len(decoding)) if decoding else 0
-        batch = {each: each.decode_chunk(draft_tokens) for each in decoding}
+        batch: _Batch = {}
+        for sequence in decoding:
+            with self._failing(sequence):
+                batch[sequence] = sequence.decode_chunk(draft_tokens)
         budget = self._runner.step_tokens
         for sequence in prefilling:
             if budget > 0 and sequence.state and not sequence.generation.cancelled.is_set():
@@ -150,23 +149,26 @@ class Scheduler:
                     batch[sequence] = sequence.prefill_chunk(stop)
                     budget -= stop - sequence.held
         for sequence, chunk in batch.items():
-            self._reserve(sequence, sequence.held + len(chunk.tokens))
+            with self._failing(sequence):
+                self._reserve(sequence, sequence.held + len(chunk.tokens))
         return {sequence: chunk for sequence, chunk in batch.items() if sequence.state}
 
     def _run(self, batch: _Batch) -> None:
         self._watch(list(batch))
-        try:
-            results = self._runner.step(list(batch.values()))
-        except Exception as error:
-            self._fail(list(batch), error)
-            return
-        for (sequence, chunk), logits in zip(batch.items(), results, strict=True):
+        results = []
+        with self._failing(*batch):
+            results = list(zip(batch, self._runner.step(list(batch.values())), strict=True))
+        for sequence, logits in results:
             try:
-                going = self._accept(sequence, chunk, list(logits))
+                going = self._accept(sequence, batch[sequence], list(logits))
             except Exception as error:
                 self._end(sequence, error)
-            else:
-                sequence.settle() if going else self._end(sequence)
+                continue
+            if not going:
+                self._end(sequence)
+                continue
+            with self._failing(sequence):
+                sequence.settle()
 
     def _accept(self, sequence: Sequence, chunk: Chunk[Any, Any], logits: list[Logits]) -> bool:
         """Choose tokens for as long as they are those of the draft. False when the generation is complete."""
@@ -183,24 +185,28 @@ class Scheduler:
     def _watch(self, sequences: list[Sequence]) -> None:
         self._runner.interrupted = lambda: all(each.generation.cancelled.is_set() for each in sequences)
 
-    def _fail(self, sequences: list[Sequence], error: Exception) -> None:
-        """One request must not fail its neighbours, so those that failed together are each tried again alone."""
-        for sequence in sequences:
-            self._drop_state(sequence)
-            if not isinstance(error, Interrupted):
-                sequence.suspect = True
-                if len(sequences) == 1:
-                    self._end(sequence, error)
+    @contextmanager
+    def _failing(self, *sequences: Sequence) -> Iterator[None]:
+        """Confines an error in the block to these requests. If they are several, each is tried again alone."""
+        try:
+            yield
+        except Exception as error:
+            for sequence in sequences:
+                self._drop_state(sequence)
+                if not isinstance(error, Interrupted):
+                    sequence.suspect = True
+                    if len(sequences) == 1:
+                        self._end(sequence, error)
 
     def _drop_state(self, sequence: Sequence) -> None:
         if sequence.state:
-            sequence.state.close()
+            close_state(sequence.state)
         sequence.state, sequence.features, self._no_room_for = None, {}, None
 
     def _end(self, sequence: Sequence, error: Exception | None = None) -> None:
         self._sequences.remove(sequence)
         if sequence.state:
-            sequence.state.trim(len(sequence.keys))
             self._cache.release(sequence.prefix(whole=True), pin=sequence.generation.priority != Priority.BATCH)
-        sequence.state, sequence.features, self._no_room_for = None, {}, None
+            sequence.state = None
+        self._drop_state(sequence)
         sequence.generation.end(error)

@@ -1,5 +1,6 @@
 """A generation as the scheduler sees it: its tokens, its state, and the chunk that comes next."""
 
+from bisect import bisect_left
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
@@ -33,6 +34,10 @@ class Sequence:
         self._runner = runner
         self._unbroken = runner.unbroken(self.prompt)
         self._lookup = PromptLookup()
+        self._first_rows = [int(slot.indices[0]) for slot in self.prompt.slots]
+        self._last_rows = [int(slot.indices[-1]) for slot in self.prompt.slots]
+        self._needed_until: dict[Hashable, int] = {slot.key: int(slot.indices[-1]) for slot in self.prompt.slots}
+        """Each distinct picture's last row, in the order of their first."""
 
     @property
     def held(self) -> int:
@@ -60,7 +65,7 @@ class Sequence:
             return []
         ends = np.flatnonzero(np.isin(self.prompt.keys[:-1], list(self._runner.family.end_tokens)))
         after_message = int(ends[-1]) + 1 if len(ends) else len(self.prompt) - 1
-        return sorted({after_message, *(int(slot.indices[-1]) + 1 for slot in self.prompt.slots[-1:])})
+        return sorted({after_message, *(row + 1 for row in self._last_rows[-1:])})
 
     def prefill_stop(self, budget: int) -> int:
         """Where a chunk of about this many tokens ends. Only an unbroken run that is longer passes the budget."""
@@ -70,9 +75,9 @@ class Sequence:
             return cut.start if cut.start > start else cut.stop
         return stop
 
-    def slots_until(self, stop: int) -> list[Slot]:
+    def slots_until(self, stop: int) -> tuple[Slot, ...]:
         """The pictures with rows between what the state holds and `stop`."""
-        return [slot for slot in self.prompt.slots if slot.indices[0] < stop and slot.indices[-1] >= self.held]
+        return self.prompt.slots[bisect_left(self._last_rows, self.held) : bisect_left(self._first_rows, stop)]
 
     def prefill_chunk(self, stop: int) -> Chunk[Any, Any]:
         generation, start = self.generation, self.held
@@ -105,10 +110,9 @@ class Sequence:
         elif self.held in self._snapshots:
             self.state.snapshot()
         if self.features:
-            needed = {slot.key for slot in self.slots_until(len(self.prompt))}
-            self.features = {key: features for key, features in self.features.items() if key in needed}
+            self.features = {key: each for key, each in self.features.items() if self._needed_until[key] >= self.held}
 
     def report_tiles(self, slot: Slot, done: int) -> None:
-        pictures = [*dict.fromkeys(each.key for each in self.prompt.slots)]
+        pictures = list(self._needed_until)
         which = f"picture {pictures.index(slot.key) + 1} of {len(pictures)}" if len(pictures) > 1 else "the picture"
         self.generation.report(Progress("read", f"Reading {which}", done, slot.layout.tiles))

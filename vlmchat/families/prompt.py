@@ -65,6 +65,7 @@ class Rotary:
 class Prompt:
     ids: Ints
     slots: tuple[Slot, ...] = ()
+    """Each one's rows come before the next one's."""
     rotary: Rotary | None = None
     positions: Ints | None = None
     """`[axes, tokens]`, where they are not simply 0, 1, 2..."""
