@@ -52,13 +52,13 @@ def test_an_ending_is_kept_that_fits_and_is_not_much_shorter_than_the_longest(ea
 
 def test_a_full_chat_seldom_gets_a_new_beginning_to_prefill():
     turns, notices = [], []
-    for number in range(200):
+    for number in range(80):
         turns.append(Turn.of("user", f"a {number}"))
-        prompt, said = context.fit(Request(tuple(turns), sampling=Sampling(50)), Idle(1000))
+        prompt, said = context.fit(Request(tuple(turns), sampling=Sampling(20)), Idle(400))
         notices += said
         turns.append(Turn.of("assistant", "b"))
-    outgrown = len(Idle(0).prompt(Request(tuple(turns[:-1])))) - 950
-    assert len(notices) > 100 and len(set(notices)) <= outgrown // 250 + 1 and 650 < len(prompt) <= 950
+    outgrown = len(Idle(0).prompt(Request(tuple(turns[:-1])))) - 380
+    assert len(notices) > 40 and len(set(notices)) <= outgrown // 100 + 1 and 260 < len(prompt) <= 380
 
 
 def test_the_notice_counts_the_pictures_that_are_left_out():

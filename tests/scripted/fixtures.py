@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from filelock import FileLock
 
 from vlmchat import files
 from vlmchat.request import ModelOptions, ResolvedModel
@@ -133,11 +134,15 @@ def scripted(scripted_unbuilt):
 @pytest.fixture(scope="session")
 def starter_store(tmp_path_factory, starter_folder):
     """A home in which the real starter model is pulled and its engine for the CPU built, once for the test run."""
-    home = tmp_path_factory.mktemp("starter")
+    own = tmp_path_factory.getbasetemp()
+    home = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "starter"
     clean = {name: value for name, value in os.environ.items() if not name.startswith("VLMCHAT_")}
     command = [*COMMAND, "build", "smolvlm-256m", "--backend", "cpu"]
-    built = subprocess.run(command, env=clean | {"VLMCHAT_HOME": str(home)}, capture_output=True, text=True)
-    assert built.returncode == 0, built.stderr
+    with FileLock(home.with_suffix(".lock")):
+        if not (home / "built").exists():
+            built = subprocess.run(command, env=clean | {"VLMCHAT_HOME": str(home)}, capture_output=True, text=True)
+            assert built.returncode == 0, built.stderr
+            (home / "built").touch()
     return home
 
 

@@ -41,7 +41,6 @@ def bench(standin, home, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(bench.folder))
     monkeypatch.setenv("PATH", str(bench.folder), prepend=os.pathsep)
     monkeypatch.setenv("VLMCHAT_TRTLLM_PYTHON", standin())
-    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     machine.write_scripts(environment.source_dir(environment.RELEASE) / "examples")
     yield bench

@@ -57,7 +57,8 @@ def _dtype(family: Family, device: torch.device, config: Any) -> torch.dtype:
 def _device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cpu":
-        torch.set_num_threads(machine.cores())
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(machine.cores())
     elif not getattr(torch, device.type).is_available():
         raise VlmchatError(
             f"PyTorch {torch.__version__} cannot use the device {name}.",
