@@ -195,6 +195,7 @@ def transcribe(options, folder: Path) -> None:
     """Case, white space and Markdown's marks are not counted. The time is the whole command's."""
     paths, truths = to_transcribe(options, folder)
     command = [sys.executable, "-m", "vlmchat", "transcribe", *paths, *["-m", options.model] * bool(options.model)]
+    command += ["--max-tokens", options.max_tokens] * bool(options.max_tokens)
     started = time.perf_counter()
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
     seconds = time.perf_counter() - started
@@ -218,6 +219,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=15, help="documents, or pages for answers and transcribe")
     parser.add_argument("--lines", type=int, default=40, help="on a page")
     parser.add_argument("--model", help="that transcribes, in place of the default")
+    parser.add_argument("--max-tokens", help="that the model may write of a page")
     parser.add_argument("--out", type=Path, help="keep the transcription here")
     options = parser.parse_args()
     needed = {"scans": [search_models.EMBEDDING, search_models.OCR], "transcribe": []}

@@ -1,9 +1,11 @@
+from functools import partial
+
 import pytest
 
 from tests.documents.drawn import handbook, scanned, slide
 from tests.scripted.fixtures import vlmchat
 from vlmchat.documents import markdown
-from vlmchat.documents.transcription import Journal, transcribe
+from vlmchat.documents.transcription import Journal, read_with, transcribe
 from vlmchat.errors import InputError
 from vlmchat.pictures import load
 from vlmchat.request import Request
@@ -43,10 +45,8 @@ async def test_pages_are_tried_again_or_marked_and_only_marked_ones_are_done_aga
     asker.say = lambda request: script[request.turns[0].pictures[0].name[-1]].pop(0)
 
     async def run():
-        journal = Journal(tmp_path / "out.md.part", "job")
-        return [
-            page async for page in transcribe([load.pages_of(str(path), None)[0]], asker.model, Request(()), journal)
-        ]
+        journal, read = Journal(tmp_path / "out.md.part", "job"), partial(read_with, asker.model, Request(()))
+        return [page async for page in transcribe([load.pages_of(str(path), None)[0]], read, journal)]
 
     pages = await run()
     assert [page.text for page in pages] == ["one", "two", "thr", ""]
@@ -67,7 +67,7 @@ def test_the_command_writes_files_in_order_and_overwrites_nothing(scripted, tmp_
     (tmp_path / "a.pdf").write_bytes(handbook(2))
     slide("Photo").save(tmp_path / "b.png")
     scripted.set(answer="Words.")
-    command = "transcribe", "a.pdf", "b.png", "-o", "out.md"
+    command = "transcribe", "a.pdf", "b.png", "-o", "out.md", "-m", scripted.choice.model
     result = vlmchat(*command, cwd=tmp_path)
     assert result.returncode == 0 and "not trained to transcribe" in result.stderr
     marks = "a.pdf, page 1", "a.pdf, page 2", "b.png, page 1"

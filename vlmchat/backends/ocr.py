@@ -1,13 +1,14 @@
-"""PP-OCRv6 on ONNX Runtime: it finds a page's lines of text and reads them, so that a scan can be searched.
+"""PP-OCRv6 on ONNX Runtime: it finds a page's lines of text and reads them.
 
-It runs as a process of its own. Each page comes on stdin as a line with its size and then grey pixels, and its text
-goes to stdout as a line of JSON.
+It runs as a process of its own. Each page comes on stdin as a line with its size and then grey pixels, and the fields
+of its `TextBox`es go to stdout as a line of JSON.
 """
 
 import json
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import sqrt
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ from PIL import Image
 from vlmchat import machine
 from vlmchat.backends.ort import ort
 
-_DETECTION_SIDE = 960
+_DETECTION_PIXELS = 960 * 742
+_SMALL_PRINT_PX = 11
+"""Lines that the detector sees lower than this are looked for again, at twice the size."""
 _MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)[..., None, None]
 _TEXT_LIKELY = 0.2
 _UNCLIP = 1.6
@@ -27,7 +30,10 @@ _UNCLIP = 1.6
 _LINE_HEIGHT, _LONGEST_LINE = 48, 3200
 _SQUEEZE = 0.85
 """Time goes with a line's width. At 0.7 narrow letters begin to drop out, and at 0.5 most do."""
-_SURE = 0.85
+_PROBES, _SURE = 5, 0.9
+"""So many lines tell which way up a page is: with less confidence, they are also read upside down."""
+_FONT_SHARE = 0.75
+"""Of a line's height."""
 
 
 @dataclass(frozen=True)
@@ -54,20 +60,28 @@ class Ocr:
         published = yaml.load(settings.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
         self._letters = ["", *published["PostProcess"]["character_dict"], " "]
 
-    def read(self, page: Image.Image) -> str:
-        """`page` is grey, and may lie on its side or upside down."""
-        lines = self._detect(page)
+    def read(self, page: Image.Image) -> list[dict[str, str | float]]:
+        """`page` is grey, and may be askew, on its side or upside down."""
+        scale = min(sqrt(_DETECTION_PIXELS / (page.width * page.height)), 1.5)
+        lines = self._detect(page, scale)
         if sum(line.height - line.width for line in lines) > 0:
-            lines = self._detect(page := page.transpose(Image.Transpose.ROTATE_90))
+            lines = self._detect(page := page.transpose(Image.Transpose.ROTATE_90), scale)
+        if lines and np.median([line.height for line in lines]) * scale < _SMALL_PRINT_PX:
+            lines = self._detect(page, 2 * scale)
         crops = [_crop(page, line) for line in lines]
-        longest = sorted(crops, key=lambda crop: -crop.width)[:2]
-        upright = sum(self._recognise(crop)[1] for crop in longest)
-        if upright < _SURE * len(longest) and sum(self._recognise(crop.rotate(180))[1] for crop in longest) > upright:
-            crops = [crop.rotate(180) for crop in reversed(crops)]
-        return "\n".join(text for text, confidence in map(self._recognise, crops) if confidence >= 0.5)
+        longer = sorted(range(len(crops)), key=lambda index: -crops[index].width)[: max(len(crops) // 2, _PROBES)]
+        said = {index: self._recognise(crops[index]) for index in longer[:: max(len(longer) // _PROBES, 1)]}
+        upright = sum(confidence for _, confidence in said.values())
+        turned = upright < _SURE * len(said) and sum(self._recognise(crops[at].rotate(180))[1] for at in said) > upright
+        if turned:
+            crops, said = [crop.rotate(180) for crop in crops], {}
+        boxes = [
+            _box(line, *(said.get(index) or self._recognise(crops[index])), _shift(line, lines), turned)
+            for index, line in enumerate(lines)
+        ]
+        return boxes[::-1] if turned else boxes
 
-    def _detect(self, page: Image.Image) -> list[_Line]:
-        scale = _DETECTION_SIDE / max(page.size)
+    def _detect(self, page: Image.Image, scale: float) -> list[_Line]:
         width, height = (max(round(side * scale / 32), 1) * 32 for side in page.size)
         levels = np.asarray(page.resize((width, height), Image.Resampling.BILINEAR), np.float32) / 255
         marked = _run(self._detector, (levels - _MEAN) / _STD)[0] > _TEXT_LIKELY
@@ -82,9 +96,11 @@ class Ocr:
         """Greedy CTC decoding, and the mean probability of the letters."""
         levels = np.asarray(crop, np.float32) / 127.5 - 1
         chances = _run(self._recogniser, np.stack([levels] * 3))
+        if chances.shape[1] != len(self._letters):
+            raise ValueError(f"it has {chances.shape[1]} letters, and its list has {len(self._letters)}")
         best = chances.argmax(axis=1)
         kept = np.flatnonzero((best != 0) & (np.diff(best, prepend=0) != 0))
-        text = "".join(self._letters[index] for index in best[kept])
+        text = "".join(self._letters[index] for index in best[kept]).strip()
         return text, float(chances[kept, best[kept]].mean()) if text else 0.0
 
 
@@ -126,6 +142,24 @@ def _line(xs: NDArray[Any], ys: NDArray[Any], pixel: float) -> _Line:
     margin = _UNCLIP * width * height / (2 * (width + height))
     middle = float(level.min() + level.max()) / 2
     return _Line(float(xs.min()) - margin, middle, width + 2 * margin, height + 2 * margin, slope)
+
+
+def _shift(line: _Line, lines: list[_Line]) -> complex:
+    """What levels a line with its row. The slope is that of the long lines nearby, as photographed paper bends."""
+    slopes, widths, middles, lefts = np.array([(each.slope, each.width, each.middle, each.left) for each in lines]).T
+    weights = widths**2 * (slopes != 0) / (1 + ((middles - line.middle) / (3 * line.height)) ** 4) + 1e-9
+    overall = np.average(slopes, weights=widths**2)
+    across = line.left + line.width / 2 - np.mean(lefts + widths / 2)
+    return complex(overall * line.middle, -np.average(slopes, weights=weights) * across)
+
+
+def _box(line: _Line, text: str, confidence: float, shift: complex, turned: bool) -> dict[str, str | float]:
+    """Where a line stands once the page is upright."""
+    centre = complex(line.left + line.width / 2, line.middle + line.slope * line.width / 2) + shift
+    centre *= -1 if turned else 1
+    reach = max(line.width / 2 - line.height / 6, 1)
+    place = {"left": centre.real - reach, "right": centre.real + reach, "middle": centre.imag}
+    return {"text": text, "confidence": confidence, "size": _FONT_SHARE * line.height, **place}
 
 
 def _crop(page: Image.Image, line: _Line) -> Image.Image:

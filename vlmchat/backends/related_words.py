@@ -1,6 +1,6 @@
 """Query expansion by embeddings: the words of a document that lie nearest to a question.
 
-It runs as a process of its own. stdin has the question and the words as JSON, and stdout gets the nearest.
+It runs as a process of its own. stdin has the question and the words as a line of JSON, and stdout gets the nearest.
 """
 
 import json
@@ -43,7 +43,7 @@ class Embedder:
 
 
 def main() -> None:
-    (asked, words), embedder = json.load(sys.stdin), Embedder(*sys.argv[1:])
+    (asked, words), embedder = json.loads(sys.stdin.readline()), Embedder(*sys.argv[1:])
     cosines = embedder.embed(words) @ embedder.embed([asked])[0]
     nearest = [index for index in np.argsort(-cosines)[:_MOST] if cosines[index] >= _LEAST_COSINE]
     print(json.dumps([(words[index], float(cosines[index])) for index in nearest]))

@@ -4,6 +4,7 @@ import asyncio
 import os
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,11 +15,13 @@ from vlmchat.cli.options import choice_options, detail_option, is_given, typed
 from vlmchat.cli.output import Reporter, follow, notice
 from vlmchat.errors import InputError, VlmchatError
 from vlmchat.events import Notice, Progress, Ready
-from vlmchat.request import Detail, ModelOptions, Pages, Request, Sampling
+from vlmchat.request import Detail, ModelOptions, Pages, Picture, Request, Sampling
 from vlmchat.text import counted, one_line, printable
 from vlmchat.validation import Count
 
 if TYPE_CHECKING:
+    from vlmchat.chat.service import ChatService
+    from vlmchat.documents.model import Model
     from vlmchat.documents.transcription import Written
 
 
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 @click.option("-o", "--out", metavar="OUT.md", type=click.Path(path_type=Path), help="Write here, and not to stdout.")
 @click.option("--overwrite", is_flag=True, help="Replace OUT.md if it exists.")
 @click.option("--pages", metavar="1-3", help="The pages of each PDF or TIFF, such as 2 or 1,4-6.")
-@typed("--max-tokens", kind=Count, metavar="N", help="The most for one page (default 4096).")
+@typed("--max-tokens", kind=Count, metavar="N", help="The most that a model writes of a page (default 4096).")
 @detail_option
 @choice_options
 def transcribe(
@@ -41,11 +44,12 @@ def transcribe(
 ) -> None:
     """Write PDFs, scans or photos out as Markdown, with a mark before each page.
 
-    With --out, a stopped run goes on when the command is given again.
+    A PDF's own text is taken where it shows, and an OCR model reads the rest. -m has a vision-language model read every
+    page instead, which suits handwriting and formulas. With --out, a stopped run goes on when the command is repeated.
 
     \b
       vlmchat transcribe contract.pdf -o contract.md
-      vlmchat transcribe scans/*.jpg -o scans.md -m ibm-granite/granite-docling-258M
+      vlmchat transcribe paper.pdf -o paper.md -m ibm-granite/granite-docling-258M
     """
     from vlmchat.documents.transcription import PAGE_TOKENS
     from vlmchat.pictures import load
@@ -77,8 +81,8 @@ def transcribe(
         raise VlmchatError(
             one_line(f"Incomplete, and marked so: {'; '.join(page.mark for page in flawed[:20])}")
             + (f" and {len(flawed) - 20:,} more." if len(flawed) > 20 else "."),
-            "Try a higher --max-tokens, or a larger model."
-            + " The same model with --overwrite does only those pages again." * bool(out),
+            "Try a larger model with -m, or a higher --max-tokens if a page was cut off."
+            + " With --overwrite and the same reader, only those pages are done again." * bool(out),
         )
 
 
@@ -91,35 +95,70 @@ def _check_out(out: Path, overwrite: bool) -> None:
 
 async def _run(documents: list[Pages], choice: ModelOptions, template: Request, path: Path | None) -> list["Written"]:
     from vlmchat.chat.service import ChatService
-    from vlmchat.documents import transcription
+    from vlmchat.documents import extraction, transcription
     from vlmchat.documents.attached import numbers_of
-    from vlmchat.families.transcription import is_untaught, writes_doctags
+    from vlmchat.documents.scans import Ocr
+    from vlmchat.families.transcription import DOCLING
 
-    journal = transcription.Journal(path, f"{choice.model} {template.detail}")
+    named = any(map(is_given, ("model", "url"))) or (is_given("backend") and choice.is_remote)
+    journal = transcription.Journal(path, f"{choice.model} {template.detail}" if named else "default")
     total, told = sum(len(numbers_of(document)) for document in documents), set[str]()
     written: list[Written] = []
-    async with ChatService() as service:
-        ready = await follow(service.load(choice))
-        assert isinstance(ready, Ready)
-        model = await service.loaded_model(choice, ready, background=True)
-        if writes_doctags(model.family) and not is_given("detail"):  # They place text by the tiles that they know.
-            template = replace(template, detail="high")
-        if is_untaught(model.family):
-            notice(
-                f"{one_line(ready.model)} was not trained to transcribe, and may leave out or make up much of a page."
-                " -m ibm-granite/granite-docling-258M is a small model that was."
-            )
+    async with ChatService() as service, aclosing(Ocr(choice.offline)) as ocr:
         with Reporter() as report:
+            reader = _ModelReader(service, choice if named else replace(choice.local(), model=DOCLING), template)
+            await (reader.load() if named else follow(ocr.prepare()))
+
+            async def without_ocr(page: Picture) -> tuple[str, str]:
+                tell(f"{DOCLING} reads the scanned pages in its place, far more slowly. Check what it writes.")
+                return await reader.read(page)
+
+            def tell(text: str) -> None:
+                if text not in told:
+                    report(Notice(text))
+                told.add(text)
+
+            read = reader.read if named else partial(extraction.extract, ocr=ocr, without_ocr=without_ocr)
             report(Progress("read", "Transcribing", 0, total))
-            async with aclosing(transcription.transcribe(documents, model, template, journal)) as pages:
+            async with aclosing(transcription.transcribe(documents, read, journal)) as pages:
                 async for page in pages:
                     for text in page.notices:
-                        if text not in told:
-                            report(Notice(text))
-                        told.add(text)
+                        tell(text)
                     if path is None:
                         report.clear()
                         print("\n" * bool(written) + printable(page.markdown), end="", flush=True)
                     written.append(page)
                     report(Progress("read", "Transcribing", len(written), total))
     return written
+
+
+class _ModelReader:
+    """Reads pages with a language model, which is loaded when first needed."""
+
+    def __init__(self, service: "ChatService", choice: ModelOptions, template: Request) -> None:
+        self._service, self._choice, self._template = service, choice, template
+        self._loading: asyncio.Task[Model] | None = None
+
+    def load(self) -> "asyncio.Task[Model]":
+        self._loading = self._loading or asyncio.create_task(self._load())
+        return self._loading
+
+    async def _load(self) -> "Model":
+        from vlmchat.families.transcription import is_untaught, writes_doctags
+
+        ready = await follow(self._service.load(self._choice))
+        assert isinstance(ready, Ready)
+        model = await self._service.loaded_model(self._choice, ready, background=True)
+        if writes_doctags(model.family) and not is_given("detail"):  # They place text by the tiles that they know.
+            self._template = replace(self._template, detail="high")
+        if is_untaught(model.family):
+            notice(
+                f"{one_line(ready.model)} was not trained to transcribe, and may leave out or make up much of a page."
+                " Leave out -m for a reader that was."
+            )
+        return model
+
+    async def read(self, page: Picture) -> tuple[str, str]:
+        from vlmchat.documents.transcription import read_with
+
+        return await read_with(await self.load(), self._template, page)

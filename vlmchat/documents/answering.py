@@ -12,7 +12,7 @@ from vlmchat.documents.in_parts import InParts, Page
 from vlmchat.documents.index import open_index
 from vlmchat.documents.model import Model
 from vlmchat.documents.related import RelatedWords
-from vlmchat.documents.scans import Reader
+from vlmchat.documents.scans import Ocr, Reader
 from vlmchat.documents.search import Search, query_for
 from vlmchat.errors import InputError
 from vlmchat.events import Done, Events, Notice, Progress, Seen, SeenDocument, SeenVideo
@@ -139,7 +139,7 @@ class Answering:
             self._chosen = [(document, document.numbers[0]) for document in self._long[:most]]
             return
         async with AsyncExitStack() as stack:
-            reader, searches = await stack.enter_async_context(aclosing(Reader(self._model, self._offline))), []
+            reader, searches = Reader(self._model, await stack.enter_async_context(aclosing(Ocr(self._offline)))), []
             for document in self._long:
                 index = stack.enter_context(open_index(document.pages.file.fingerprint, self._keep))
                 searches.append(Search(document, index, reader))

@@ -16,9 +16,9 @@ _TABULAR = re.compile(r"(?s)\\begin\{tabular\}\{(?:[^{}]|\{[^{}]*\})*\}(.*?)\\en
 def from_doctags(tags: str) -> str:
     """An element that was cut off ends with the text. Words outside any element are kept."""
     pieces = _ELEMENT.split(_FRAME.sub("", tags))
-    blocks = [_escaped(pieces[0])]
+    blocks = [escaped(pieces[0])]
     for name, content, between in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
-        blocks += [_block(name, content.strip()), _escaped(between)]
+        blocks += [_block(name, content.strip()), escaped(between)]
     return "\n\n".join(filter(None, blocks))
 
 
@@ -29,9 +29,9 @@ def _block(name: str, content: str) -> str:
         marked = r"^\s*(?:\d+[.)]|[-\u2022\u00b7])\s+" if name == "ordered_list" else r"^\s*[-\u2022\u00b7]\s+"
         return "\n".join(_item(mark, item, marked) for mark, item in zip(marks, items, strict=False))
     if name in ("otsl", "picture", "chart"):
-        captions, cells = [*map(_escaped, _CAPTION.findall(content))], _CAPTION.sub("", content)
-        rows = [[*map(_escaped, _CELL.split(row)[1:])] for row in re.sub("</?otsl>", "", cells).split("<nl>")]
-        return "\n\n".join([*captions, _table(rows) or "<!-- picture -->"])
+        captions, cells = [*map(escaped, _CAPTION.findall(content))], _CAPTION.sub("", content)
+        rows = [[*map(escaped, _CELL.split(row)[1:])] for row in re.sub("</?otsl>", "", cells).split("<nl>")]
+        return "\n\n".join([*captions, table(rows) or "<!-- picture -->"])
     if name == "code":
         language, code = re.findall(r"(?s)\A(?:<_([\w+#]+)_>)?(.*)", content)[0]
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
@@ -39,22 +39,22 @@ def _block(name: str, content: str) -> str:
     if name == "formula":
         return f"$${content}$$"
     if name == "title" or name.startswith("section_header"):
-        return "#" * min(int(name[-1]) + 1 if name[-1].isdigit() else 1, 6) + " " + _escaped(content)
-    return _CHECKBOXES.get(name, "- " * (name == "list_item")) + _escaped(content)
+        return "#" * min(int(name[-1]) + 1 if name[-1].isdigit() else 1, 6) + " " + escaped(content)
+    return _CHECKBOXES.get(name, "- " * (name == "list_item")) + escaped(content)
 
 
 def _item(mark: str, item: str, marked: str) -> str:
     """A list that goes on from the page before keeps its own numbers."""
     number = re.match(r"\s*(\d+)[.)]\s", item) if mark[0].isdigit() else None
-    return (f"{number[1]}. " if number else mark) + _escaped(re.sub(marked, "", item))
+    return (f"{number[1]}. " if number else mark) + escaped(re.sub(marked, "", item))
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     text = re.sub(r"[\\`*_\[<|]", r"\\\g<0>", " ".join(text.split()))
-    return re.sub(r"^(?=[#>]|[-+] )", r"\\", text)
+    return re.sub(r"^(?=[#>]|[-+] |[-=]+$|~~~)", r"\\", text)
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]]) -> str:
     """Markdown has no merged cells, so their text stands in the first."""
     if not (rows := [row for row in rows if row]):
         return ""
@@ -77,4 +77,4 @@ def _from_latex(tabular: re.Match[str]) -> str:
     body = re.sub(r"\\multirow\{.*?\}\{.*?\}\{([^{}]*)\}", r"\1", body)
     body = re.sub(r"\\multicolumn\{(\d\d?)\}\{.*?\}\{([^{}]*)\}", lambda cell: cell[2] + "&" * (int(cell[1]) - 1), body)
     rows = [re.split(r"(?<!\\)&", row) for row in body.split("\\\\") if row.strip()]
-    return _table([[" ".join(cell.split()).replace("|", "\\|") for cell in row] for row in rows])
+    return table([[" ".join(cell.split()).replace("|", "\\|") for cell in row] for row in rows])

@@ -2,21 +2,17 @@
 
 import asyncio
 import json
-import sys
-from asyncio.subprocess import PIPE
 from collections import Counter
-from contextlib import aclosing, suppress
-from functools import partial
-from pathlib import Path
+from contextlib import aclosing
 
 from vlmchat.documents import question
 from vlmchat.documents.index import Index
+from vlmchat.documents.model_process import ModelProcess
 from vlmchat.documents.search import Query
 from vlmchat.errors import VlmchatError
 from vlmchat.events import Events, Notice, Progress
 from vlmchat.models import search_models
 from vlmchat.pictures.source import some_of
-from vlmchat.provision.threads import reported
 
 _MOST_WORDS = 10_000
 
@@ -32,44 +28,26 @@ class RelatedWords:
         absent = [term for term in terms if not any(index.has(term) for index in self._indexes)]
         if not absent or 2 * len(absent) < len(terms):
             return
-        failure = ""
-        if english := [term for term in absent if term.isascii() and term.isalpha()]:
-            try:
-                pull = partial(search_models.pull, search_models.EMBEDDING, offline=self._offline)
-                async with aclosing(reported(pull)) as steps:
-                    async for step in steps:
-                        if isinstance(step, Progress | Notice):
-                            yield step
-                        else:
-                            yield Progress("read", "Looking for similar words")
-                            nearest = await self._nearest(step)
-                            self.query = [
-                                (cosine / nearest[0][1], [word]) for word, cosine in nearest if word not in terms
-                            ]
-            except VlmchatError as error:
-                failure = f" Similar words cannot be looked for. {error.cause}"
+        if not (english := [term for term in absent if term.isascii() and term.isalpha()]):
+            return
+        title, module = "The model for similar words", "vlmchat.backends.related_words"
+        async with aclosing(ModelProcess(title, module, search_models.EMBEDDING, self._offline)) as embedder:
+            async with aclosing(embedder.prepare()) as events:
+                async for event in events:
+                    yield event
+            if embedder.available:
+                yield Progress("read", "Looking for similar words")
+                try:
+                    nearest = await self._nearest(embedder)
+                    self.query = [(cosine / nearest[0][1], [word]) for word, cosine in nearest if word not in terms]
+                except VlmchatError as error:
+                    yield Notice(f"{error.cause} {error.hint}")
         found = some_of([*dict.fromkeys(words[0] for _, words in self.query)], 8)
         instead = f" The search also goes by similar words: {found}." * bool(found)
-        if english:
-            yield Notice(f"No page has these words: {some_of(english, 8)}.{instead}{failure}")
+        yield Notice(f"No page has these words: {some_of(english, 8)}.{instead}")
 
-    async def _nearest(self, files: list[Path]) -> list[tuple[str, float]]:
+    async def _nearest(self, embedder: ModelProcess) -> list[tuple[str, float]]:
         counts = sum([await asyncio.to_thread(index.word_counts) for index in self._indexes], Counter[str]())
         words = sorted(counts, key=lambda word: (counts[word], word))[:_MOST_WORDS]  # Rare ones tell pages apart.
-        if not words:
-            return []
-        command = sys.executable, "-P", "-m", "vlmchat.backends.related_words", *map(str, files)
-        process = await asyncio.create_subprocess_exec(
-            *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
-        )
-        try:
-            output, _ = await process.communicate(
-                json.dumps([self._asked.encode(errors="replace").decode(), words]).encode()
-            )
-        finally:
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
-        if process.returncode:
-            raise VlmchatError(f"The model for that failed. Remove {files[-1].parent}, and it is fetched again.")
-        return [(word, cosine) for word, cosine in json.loads(output)]
+        request = json.dumps([self._asked.encode(errors="replace").decode(), words]).encode() + b"\n"
+        return [(word, cosine) for word, cosine in await embedder.ask(request)] if words else []

@@ -59,11 +59,12 @@ class Search:
         self._states |= {number: state for number, state, _ in pages}
 
     async def _read_scans(self, numbers: list[int]) -> Events:
-        async with aclosing(self._reader.prepare()) as events:
+        async with aclosing(self._reader.ocr.prepare()) as events:
             async for event in events:
                 yield event
         name, failed = self.document.name, []
-        if not self._reader.has_ocr and 4 * len(numbers) < len(self.document.numbers):  # Figures, mostly.
+        typed = sum(self._states[number] == "layer" for number in self.document.numbers)
+        if not self._reader.ocr.available and 3 * len(numbers) < typed:  # Figures, mostly.
             yield Notice(f"Pictures are not searched, on these pages of {name}: {format_pages(numbers)}.")
             return
         if (seconds := len(numbers) * self._reader.page_s) >= _WORTH_AN_ESTIMATE_S:
@@ -100,10 +101,10 @@ class Search:
                 if not shown.scanned:
                     self._put([(number, "seen", shown.text)])
                     continue
-                async with aclosing(self._reader.prepare()) as events:
+                async with aclosing(self._reader.ocr.prepare()) as events:
                     async for event in events:
                         yield event
-                if self._reader.has_ocr:
+                if self._reader.ocr.available:
                     await self._read(number)
                 else:
                     self._trusted.add(number)

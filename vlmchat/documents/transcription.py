@@ -12,6 +12,7 @@ from pathlib import Path
 from vlmchat import files
 from vlmchat.documents import markdown
 from vlmchat.documents.attached import numbers_of
+from vlmchat.documents.extraction import Read
 from vlmchat.documents.model import Model
 from vlmchat.errors import InputError
 from vlmchat.families.transcription import prompts, writes_doctags
@@ -80,15 +81,13 @@ class Journal:
             os.fsync(file.fileno())
 
 
-async def transcribe(
-    documents: Sequence[Pages], model: Model, template: Request, journal: Journal
-) -> AsyncGenerator[Written, None]:
-    """Every page, in order. `template` has the detail and the sampling."""
+async def transcribe(documents: Sequence[Pages], read: Read, journal: Journal) -> AsyncGenerator[Written, None]:
+    """Every page, in order."""
     flying: deque[asyncio.Task[Written]] = deque()
     try:
         for document in documents:
             for number in numbers_of(document):
-                flying.append(asyncio.create_task(_page(document, number, model, template, journal)))
+                flying.append(asyncio.create_task(_page(document, number, read, journal)))
                 if len(flying) == _AT_ONCE:
                     yield await flying.popleft()
         while flying:
@@ -99,7 +98,7 @@ async def transcribe(
         await asyncio.gather(*flying, return_exceptions=True)
 
 
-async def _page(document: Pages, number: int, model: Model, template: Request, journal: Journal) -> Written:
+async def _page(document: Pages, number: int, read: Read, journal: Journal) -> Written:
     mark = f"{document.file.name}, page {number}"
     if (text := journal.get(document, number)) is not None:
         return Written(mark, text)
@@ -108,7 +107,7 @@ async def _page(document: Pages, number: int, model: Model, template: Request, j
     except InputError as error:
         return Written(mark, "", error.cause.rstrip("."))
     picture = loaded.pictures[0]
-    text, flaw = ("", "") if _is_blank(picture) else await _read(picture, model, template)
+    text, flaw = ("", "") if _is_blank(picture) else await read(picture)
     if not flaw:
         journal.add(document, number, text)
     return Written(mark, text, flaw, loaded.notices)
@@ -120,8 +119,8 @@ def _is_blank(picture: Picture) -> bool:
     return used[-1] - used[0] < _BLANK_RANGE
 
 
-async def _read(picture: Picture, model: Model, template: Request) -> tuple[str, str]:
-    """The text, and what is wrong with it. If both tries fail, the first counts."""
+async def read_with(model: Model, template: Request, picture: Picture) -> tuple[str, str]:
+    """A `Read` by a language model. `template` has its settings. If both tries fail, the first counts."""
     looser = replace(template.sampling, temperature=0.3, repetition_penalty=1.05)
     convert = markdown.from_doctags if writes_doctags(model.family) else markdown.tidied
     failed = []

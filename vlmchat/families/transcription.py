@@ -2,6 +2,8 @@
 
 from vlmchat.families.base import Family
 
+DOCLING = "ibm-granite/granite-docling-258M"
+"""The smallest published model that is trained to write out pages."""
 PLAIN = "Transcribe all the text on this page as Markdown, in reading order, with its headings and tables."
 _SMOLVLM = ("idefics3", "smolvlm")
 _READ = "Read all the text in the image."

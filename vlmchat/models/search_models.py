@@ -1,4 +1,4 @@
-"""The small ONNX models that help to search documents. Each is fetched when first needed, and both are Apache-2.0."""
+"""The small ONNX models that read and search documents. Each is fetched when first needed, and both are Apache-2.0."""
 
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +12,7 @@ from vlmchat.models.names import Reference
 Files = tuple[tuple[str, str], ...]
 """Hub ids, and paths in them."""
 
+_FOLDER = ".search"
 _DETECTOR, _RECOGNISER = "PaddlePaddle/PP-OCRv6_small_det_onnx", "PaddlePaddle/PP-OCRv6_small_rec_onnx"
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 OCR: Files = (_DETECTOR, "inference.onnx"), (_RECOGNISER, "inference.onnx"), (_RECOGNISER, "inference.yml")
@@ -50,5 +51,10 @@ def _fetch(reference: Reference, name: str, path: Path, report: Report, offline:
             raise VlmchatError(f"{name} of {reference.id} came with the wrong checksum.", "Try again.")
 
 
+def folder_of(place: Path) -> Path:
+    """The folder that holds all these models."""
+    return next(parent for parent in place.parents if parent.name == _FOLDER)
+
+
 def _places(wanted: Files, store: Path) -> list[Path]:
-    return [store / ".search" / hub_id.partition("/")[2] / name for hub_id, name in wanted]
+    return [store / _FOLDER / hub_id.partition("/")[2] / name for hub_id, name in wanted]

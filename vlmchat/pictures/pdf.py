@@ -41,9 +41,8 @@ def open_pdf(file: IO[bytes], open_member: Opener) -> Iterator[Source]:
     try:
         with _PDFIUM, _document(file) as document:
             is_portfolio = pypdfium2.raw.FPDF_UNSP_DOC_PORTABLECOLLECTION in _features
-            source = Source(
-                partial(_read, file, document), len(document), "page", text=partial(text_layer.read, document)
-            )
+            text, layer = partial(text_layer.read, document), partial(text_layer.placed, document)
+            source = Source(partial(_read, file, document), len(document), "page", text=text, layer=layer)
             attached = [document.get_attachment(index) for index in range(document.count_attachments())]
             if not (is_portfolio and attached):
                 yield replace(source, notices=_unread(attached))

@@ -8,7 +8,7 @@ from typing import IO
 
 from vlmchat.pictures import limits
 from vlmchat.pictures.selection import format_pages
-from vlmchat.pictures.source import Page, PageText, Source, UnusableError, some_of
+from vlmchat.pictures.source import Layer, Page, PageText, Source, UnusableError, some_of
 from vlmchat.request import Region
 from vlmchat.text import human_size, one_line
 
@@ -60,6 +60,10 @@ def _joined(members: list[tuple[str, Source]], left_out: list[str]) -> Source:
         _, source, inner_index = pages[index]
         return source.text(inner_index, visible_only)
 
+    def layer(index: int) -> Layer:
+        _, source, inner_index = pages[index]
+        return source.layer(inner_index)
+
     notices = [f"is a PDF portfolio of {some_of(contents)}", *inner]
     notices += [f"also holds files that the model does not see: {some_of(left_out)}"] * bool(left_out)
-    return Source(read, len(pages), "page", notices=tuple(notices), text=text)
+    return Source(read, len(pages), "page", notices=tuple(notices), text=text, layer=layer)

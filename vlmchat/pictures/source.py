@@ -37,6 +37,35 @@ class PageText:
 
 
 @dataclass(frozen=True)
+class TextBox:
+    """A word or a line, at its place on a page that is turned so that it stands upright."""
+
+    text: str
+    left: float
+    right: float
+    middle: float
+    """Its distance from the top."""
+    size: float
+    """Of its font, in the unit of the others."""
+    bold: bool = False
+    confidence: float = 1
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The words of a text layer that show. It has none if they cannot stand for the page."""
+
+    words: tuple[list[TextBox], ...] = ()
+    """For each direction of writing, the commonest first."""
+    scanned: bool = True
+    """Most of the page's words may be in pictures."""
+    rest: Image.Image | None = None
+    """The page drawn without them, if it has pictures."""
+    sample: tuple[str, Image.Image] | None = None
+    """A long line, and how it looks."""
+
+
+@dataclass(frozen=True)
 class Source:
     """An open file."""
 
@@ -50,6 +79,7 @@ class Source:
     """Clauses about the whole file."""
     text: Callable[[int, bool], PageText] = lambda index, visible_only: PageText()
     """Of the page with that index. Leaving out invisible text takes much longer."""
+    layer: Callable[[int], Layer] = lambda index: Layer()
 
 
 def some_of(names: Sequence[str], most: int = 32) -> str:
