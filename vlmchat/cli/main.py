@@ -1,5 +1,6 @@
 """The `vlmchat` command. A command's module is imported only when it runs, and every failure ends here."""
 
+import gc
 import io
 import os
 import sys
@@ -55,7 +56,11 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"vlmchat.cli.{COMMANDS[cmd_name][0]}"), cmd_name)
+        gc.disable()  # Imports make no garbage.
+        try:
+            command: click.Command = getattr(import_module(f"vlmchat.cli.{COMMANDS[cmd_name][0]}"), cmd_name)
+        finally:
+            gc.enable()
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -1,11 +1,13 @@
-"""Starting a full-screen app quickly. This module imports no Textual."""
+"""Starting a full-screen app quickly. Importing this module imports no Textual."""
 
 import asyncio
 import gc
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from vlmchat.tui import hangup, terminal
 from vlmchat.tui.pictures import graphics
@@ -21,11 +23,21 @@ FRAMES_PER_S = 240
 """Only a ceiling. After a slow frame Textual rests for up to two periods, which at its own 60 keeps a key 33 ms."""
 
 
+def _import_textual() -> None:
+    """It takes one type alias from `textual.types`, which would import a tree, a select box and more unused widgets."""
+    if (name := "textual.types") not in sys.modules:
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name])["IgnoreReturnCallbackType"] = Callable[[], Any]
+        import_module("textual.app")
+        del sys.modules[name]
+
+
 def run(make_app: Callable[[], "BaseApp"]) -> int:
     """`make_app` should do the importing, which then overlaps the wait for the terminal. Gives the exit code."""
     gc.disable()  # Imports make no garbage, and looking for some takes a tenth of the launch.
     os.environ.setdefault("TEXTUAL_FPS", str(FRAMES_PER_S))
     with terminal.asking() as replies:
+        _import_textual()
         app = make_app()
         graphics.terminal = replies()
     gc.freeze()

@@ -95,6 +95,11 @@ class ChatScreen(Screen[None]):
         self.composer.attach_files(self._files)
         self.call_after_refresh(self._begin)
 
+    def on_screen_resume(self, event: events.ScreenResume) -> None:
+        """The first time, every widget has only just been styled."""
+        if not self.stack_updates:
+            event.refresh_styles = False
+
     @work
     async def _begin(self) -> None:
         """All that can wait until the first frame is up."""

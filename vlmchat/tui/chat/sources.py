@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlmchat.errors import VlmchatError
-from vlmchat.pictures import limits, paths, screenshots
+from vlmchat.pictures import limits, paths
 from vlmchat.request import Picture, Region
 from vlmchat.tui.pictures import listing, original
 
@@ -55,6 +55,8 @@ def from_clipboard() -> Found:
 
 
 def from_screenshot() -> Found:
+    from vlmchat.pictures import screenshots
+
     screenshot = screenshots.newest()
     pictures, notices = from_file(screenshot.path)
     return pictures, (f"Attached {screenshot}.", *notices)

@@ -19,7 +19,7 @@ from vlmchat import demo
 from vlmchat.errors import VlmchatError
 from vlmchat.pictures.formats import SUFFIXES, VIDEO_SUFFIXES
 from vlmchat.request import Picture
-from vlmchat.tui import text
+from vlmchat.tui import styles, text
 from vlmchat.tui.pictures.listing import MOST_ENTRIES
 from vlmchat.tui.pictures.preview import Preview
 
@@ -44,6 +44,7 @@ def _sample(path: Path) -> Picture:
 
 
 class Card(VerticalGroup, can_focus=True):
+    DEFAULT_CSS = styles.beside(__file__)
     ALLOW_SELECT = False
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", show=False),

@@ -14,13 +14,14 @@ from textual.widgets import Static
 from vlmchat.events import PictureCost
 from vlmchat.request import Picture
 from vlmchat.text import counted
-from vlmchat.tui import text
+from vlmchat.tui import styles, text
 from vlmchat.tui.pictures.preview import Preview
 
 _FEW = 2
 
 
 class Attachment(HorizontalGroup, can_focus=True):
+    DEFAULT_CSS = styles.beside(__file__)
     ALLOW_SELECT = False
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("delete,backspace", "remove", "Remove", key_display="del"),

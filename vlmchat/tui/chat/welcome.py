@@ -22,7 +22,7 @@ class Welcome(Vertical, Backdrop):
     def __init__(self) -> None:
         self._preview, self.starters = Preview(), Starters()
         self._words, self._ideas = Static(id="words"), Static(id="ideas")
-        super().__init__(self._preview, self._words, self._ideas, self.starters)
+        super().__init__(self._preview, self._words, self._ideas, self.starters, classes="tips")
 
     def on_mount(self) -> None:
         self.show_tips()
@@ -57,7 +57,8 @@ class Welcome(Vertical, Backdrop):
 
     def _show(self, *paragraphs: Content, picture: Picture | None = None, state: str = "") -> None:
         self._words.update(Content("\n\n").join(paragraphs))
-        self.set_classes(state)
+        if self.classes != set(state.split()):  # Setting them styles all of it again.
+            self.set_classes(state)
         if picture != self._preview.picture:
             self._preview.show(picture)
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from textual import on, work
-from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical, VerticalGroup
 from textual.content import Content
 from textual.geometry import Size, clamp
@@ -69,9 +68,6 @@ class PicturePane(Vertical, Backdrop):
         self._heading, self._hints, self._note = Bar(classes="heading"), Bar(), Static(classes="note")
         self._preview, self._strip = Preview(), Horizontal(classes="strip")
 
-    def compose(self) -> ComposeResult:
-        yield from (self._heading, self._preview, self._note, self._strip, self._hints)
-
     def show(self, pictures: Sequence[Picture], boxes: tuple[Box, ...] = (), seen: Seen | None = None) -> None:
         """It turns to what is new: a picture with boxes, else the first cited page, else the first new picture."""
         if (pictures, boxes, seen) == self._shown:
@@ -117,8 +113,11 @@ class PicturePane(Vertical, Backdrop):
     @work(exclusive=True)
     async def _draw(self) -> None:
         if not (self.sheets and self.display and self.size):
-            self._preview.show(None)
+            if self.children:
+                self._preview.show(None)
             return
+        if not self.children:  # Only now, since an empty chat has to open quickly.
+            await self.mount(self._heading, self._preview, self._note, self._strip, self._hints)
         sheet, several = self.sheets[self.index], len(self.sheets) > 1
         place = text.line(f"{self.index + 1} of {len(self.sheets)}" * several, text.MUTED)
         cited = text.line("● read for the answer" * sheet.cited, "$text-accent")
