@@ -10,13 +10,14 @@ import pytest
 from click.testing import CliRunner
 
 from tests.batch.desk import draw
+from tests.tiny import tiny_folder
 from tests.tui.driving import User
 from vlmchat.chat.batch import reread
 from vlmchat.chat.batch.review import TEXT, Cell, Review
 from vlmchat.cli.main import main
-from vlmchat.errors import InputError, VlmchatError
+from vlmchat.errors import InputError
+from vlmchat.models import store
 from vlmchat.request import ModelOptions
-from vlmchat.tui.pictures.system_viewer import open_original
 from vlmchat.tui.review.app import ReviewApp
 
 WIDTH = Cell("width")
@@ -109,30 +110,16 @@ def test_what_cannot_be_reviewed_is_refused(desk):
     assert "version 2" in refusal()
 
 
-def test_the_systems_viewer_gets_only_pictures_and_only_on_a_desktop(tmp_path, monkeypatch):
-    started = []
-    monkeypatch.setattr("subprocess.Popen", lambda command, **_: started.append(command))
-    monkeypatch.setattr("sys.platform", "linux")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("WAYLAND_DISPLAY", "")
-    for display, name, cause in [("", "a.png", "no desktop"), (":0", "a.desktop", "not named like a picture")]:
-        monkeypatch.setenv("DISPLAY", display)
-        with pytest.raises(VlmchatError, match=cause):
-            open_original(Path(name))
-    open_original(Path("-a.png"))
-    assert started == [["xdg-open", str(tmp_path / "-a.png")]]
-
-
 class Reviewer(User):
     def __init__(self, pilot):
         self.pilot, self.app = pilot, pilot.app
 
 
 @asynccontextmanager
-async def reviewing(desk):
+async def reviewing(desk, **options):
     await asyncio.to_thread(desk.run)
     review = Review(desk.out)
-    usual = reread.Rereading(ModelOptions("smolvlm-256m"), review.asked.question, "auto")
+    usual = reread.Rereading(ModelOptions("smolvlm-256m", **options), review.asked.question, "auto")
     async with ReviewApp(review, desk.model, usual, "dark").run_test(size=(80, 24)) as pilot:
         yield Reviewer(pilot)
     review.save()
@@ -173,3 +160,17 @@ async def test_a_second_reading_of_a_region_is_offered_and_stored_only_when_take
         await user.sees("With more detail")
         await user.press("enter")
         await user.sees("Asked again: The model failed.")
+
+
+async def test_another_model_reads_a_row_without_the_consent_given_to_the_first(desk, monkeypatch):
+    asked, answer = [], desk.model.answer
+    async with reviewing(desk, trust_remote_code=True) as user:
+        monkeypatch.setattr(desk.model, "answer", lambda choice, *more: asked.append(choice) or answer(choice, *more))
+        await user.press("r", "down", "down", "enter")
+        await user.sees("No other model is installed.")
+        store.remember(other := store.find(str(tiny_folder("smolvlm"))))
+        await user.press("r", "down", "down", "enter")
+        await user.sees(Path(other.name).name)
+        await user.press("enter")
+        await user.sees("→ the same")
+    assert [(choice.model, choice.trust_remote_code) for choice in asked] == [(other.name, False)]

@@ -16,8 +16,8 @@ from tests.trtllm.chats import CAT, about, target_of
 from tests.tui.driving import running
 from vlmchat import paths, settings
 from vlmchat.backends.trtllm import BACKEND
+from vlmchat.chat import trtllm_check
 from vlmchat.chat.service import ChatService
-from vlmchat.cli import setup as command
 from vlmchat.cli.main import main
 from vlmchat.errors import UntrustedCodeError, VlmchatError
 from vlmchat.events import Notice, Text
@@ -147,23 +147,23 @@ def test_auto_takes_it_only_after_its_check_and_for_requests_that_it_can_serve(b
 def test_setup_ends_with_the_check_a_race_and_a_report(bench, monkeypatch, outcome):
     """The reference needs a real GPU, so the check's verdict is given, and so are the times."""
     monkeypatch.setenv("VLMCHAT_BACKENDS", "trtllm,onnx")
-    monkeypatch.setattr(command, "RIVAL", ("onnx", "cpu"))
+    monkeypatch.setattr(trtllm_check, "RIVAL", ("onnx", "cpu"))
     folder = tiny_folder("gemma3")
-    family, timed = open_family(folder), command._time
+    family, timed = open_family(folder), trtllm_check._time
 
-    async def check(service, choice, lines):
-        lines.append("The check's figures.")
+    async def check(service, choice, report, found):
+        found("The check's figures.")
         BACKEND.record_check(family, target_of(folder), passed="wins" in outcome)
         if "wins" not in outcome:
             raise VlmchatError("The engine does not agree.")
 
-    async def time(service, choice):
+    async def time(service, choice, report):
         if (outcome, choice.backend) == ("trtllm wins", "trtllm"):
-            assert await timed(service, choice) > 0
+            assert await timed(service, choice, report) > 0
         return 1.0 if outcome.startswith(choice.backend) else 2.0
 
-    monkeypatch.setattr(command, "_check", check)
-    monkeypatch.setattr(command, "_time", time)
+    monkeypatch.setattr(trtllm_check, "_check", check)
+    monkeypatch.setattr(trtllm_check, "_time", time)
     result = CliRunner().invoke(main, ["setup", "trtllm", "-m", str(folder)])
     report = (paths.logs_dir() / "setup-trtllm.txt").read_text()
     assert result.exit_code == ("wins" not in outcome) and outcome in result.output

@@ -246,3 +246,16 @@ async def test_a_mistyped_path_or_an_archive_is_not_sent_as_words(scripted, fold
             *("Before:", "one.png", "After:", "my [two].png", "What has changed?")
         ]
     assert len(scripted.seen()) == 1
+
+
+async def test_an_edit_keeps_each_picture_in_its_place(scripted, folder):
+    def parts():
+        return [getattr(part, "name", part) for part in user.chat_screen.conversation.chat.turns[0].parts]
+
+    async with running() as user:
+        await user.ask("Before: one.png After: 'my [two].png' Which?")
+        await user.press("ctrl+up")
+        assert user.prompt.text == "Before: [one.png] After: [my [two].png] Which?"
+        await user.type(" Why?\n")
+        await user.until(lambda: "Why?" in user.turns[0])
+        assert parts() == ["Before:", "one.png", "After:", "my [two].png", "Which? Why?"]

@@ -10,11 +10,12 @@ from tests.tui.driving import running
 from vlmchat import machine, settings
 from vlmchat.backends import registry
 from vlmchat.backends.trtllm import setup
+from vlmchat.chat import trtllm_check
 from vlmchat.chat.defaults import default_choice
 from vlmchat.chat.service import ChatService
 from vlmchat.errors import UntrustedCodeError, VlmchatError
 from vlmchat.events import Notice, Progress, Ready
-from vlmchat.models import engines, store
+from vlmchat.models import catalogue, engines, store
 from vlmchat.provision import fit
 from vlmchat.request import ModelOptions
 
@@ -166,7 +167,13 @@ async def test_cuda_is_offered_when_tensorrt_llm_fails(loads, monkeypatch):
     assert settings.load().backend == "cuda"
 
 
-async def test_tensorrt_llm_is_set_up_and_weights_are_chosen_from_the_models_screen(monkeypatch):
+@pytest.mark.parametrize("agrees", [True, False])
+async def test_tensorrt_llm_is_set_up_and_checked_and_weights_are_chosen_from_the_models_screen(monkeypatch, agrees):
+    def prove(model, report, found):
+        found(f"{model} was checked.")
+        if not agrees:
+            raise VlmchatError("The engine does not agree.")
+
     def install(report):
         report(Progress("build", "Installing", 1, 4))
         report(Notice("Set-up has run."))
@@ -175,6 +182,7 @@ async def test_tensorrt_llm_is_set_up_and_weights_are_chosen_from_the_models_scr
     monkeypatch.setattr(fit.Room, "here", lambda: room)
     monkeypatch.setattr(setup, "obstacle", lambda: None)
     monkeypatch.setattr(setup, "install", install)
+    monkeypatch.setattr(trtllm_check, "prove", prove)
     async with running() as user:
         await user.press("f2")
         await user.sees("Card, 24 GB", "t set up TensorRT-LLM")
@@ -185,7 +193,19 @@ async def test_tensorrt_llm_is_set_up_and_weights_are_chosen_from_the_models_scr
         await user.press("t")
         await user.sees("Set up TensorRT-LLM?")
         await user.press("left", "enter", "escape")
-        await user.sees("Set-up has run.")
+        await user.sees("Set-up has run.", "qwen3-vl-2b was checked.", *["its check failed"] * (not agrees))
+
+
+async def test_a_model_that_only_transformers_runs_names_the_torch_extra(monkeypatch):
+    monkeypatch.setenv("VLMCHAT_BACKENDS", "tests.scripted,transformers")
+    monkeypatch.setattr(type(registry.backend("transformers")), "unavailable", lambda *_: "Run `pip install it`.")
+    entries = *catalogue.entries(), replace(catalogue.find("charts"), name="exotic", backends=("transformers",))
+    monkeypatch.setattr(catalogue, "entries", lambda: entries)
+    async with running() as user:
+        await user.press("f2")
+        await user.sees("exotic 2.0 GB needs the torch extra")
+        await user.press("end")
+        await user.sees("Needs the torch extra: Run `pip install it`.")
 
 
 async def test_the_title_says_where_pictures_go(loads):

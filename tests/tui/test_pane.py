@@ -1,12 +1,16 @@
 """The picture beside the conversation, and the ways to begin and to compare."""
 
 import os
+import sys
+
+import pytest
 
 from tests.drawing import as_picture, sign
 from tests.scripted.fixtures import wait_until
 from tests.tiny import write_tiny
 from tests.tui.driving import running
 from vlmchat.chat.history import History
+from vlmchat.errors import InputError
 from vlmchat.events import Seen
 from vlmchat.models import store
 from vlmchat.pictures import load
@@ -15,7 +19,7 @@ from vlmchat.tui.pictures.preview import Preview
 
 
 def large(user):
-    return user.chat_screen.pane.query_children(Preview).first().picture
+    return next((each.picture for each in user.chat_screen.pane.query_children(Preview)), None)
 
 
 async def test_a_long_document_is_paged_through_and_its_cited_pages_are_a_key_away(scripted):
@@ -87,8 +91,12 @@ def test_the_desktop_gets_the_original_but_no_file_named_like_a_program(folder, 
         (folder / name).write_text(f'#!/bin/sh\necho "$1" >> {folder}/opened\n')
         (folder / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
-    monkeypatch.setenv("DISPLAY", ":9")
     (picture,), opened = load.load("one.png").pictures, folder / "opened"
+    if sys.platform == "linux":
+        monkeypatch.setenv("DISPLAY", "")
+        with pytest.raises(InputError, match="no desktop"):
+            original.show(picture)
+    monkeypatch.setenv("DISPLAY", ":9")
     (folder / "run.desktop").write_bytes((folder / "one.png").read_bytes())
     opened.touch()
     for count, name in enumerate(("one.png", "run.desktop"), 1):

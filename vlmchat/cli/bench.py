@@ -16,19 +16,11 @@ from vlmchat.chat.service import ChatService
 from vlmchat.cli.options import choice_options, detail_option
 from vlmchat.cli.output import Reporter, print_json
 from vlmchat.events import Done, Progress, Ready
-from vlmchat.request import Detail, ModelOptions, Picture, Request, ResolvedModel, Sampling, Turn
+from vlmchat.pictures.unseen import unseen_picture
+from vlmchat.request import Detail, ModelOptions, Request, ResolvedModel, Sampling, Turn
 from vlmchat.text import one_line
 
-_SIZE = 2048, 1536
 _SAMPLING = Sampling(max_tokens=64, temperature=0)
-
-
-def unseen_picture() -> Picture:
-    """Blobs of random colour, which no cache can hold yet."""
-    from PIL import Image
-
-    image = Image.frombytes("RGB", (8, 6), os.urandom(8 * 6 * 3)).resize(_SIZE, Image.Resampling.BICUBIC)
-    return Picture.of(*_SIZE, image.tobytes())
 
 
 async def _answer(

@@ -22,7 +22,7 @@ from vlmchat.tui import text
 from vlmchat.tui.backdrop import Backdrop
 from vlmchat.tui.chat import sources
 from vlmchat.tui.chat.completion import Arguments
-from vlmchat.tui.chat.layout import Layout, turn_of
+from vlmchat.tui.chat.layout import Layout, Places, turn_of
 from vlmchat.tui.chat.prompt import Prompt
 from vlmchat.tui.chat.suggestions import Suggestions
 from vlmchat.tui.chat.tray import Attachment, Tray
@@ -64,6 +64,7 @@ class Composer(VerticalGroup, Backdrop):
         self._notices: dict[str, tuple[str, ...]] = {}
         """By the hash of each picture that they came with."""
         self._set_aside: Turn | None = None
+        self._places = Places()
 
     def compose(self) -> ComposeResult:
         yield self.tray
@@ -72,7 +73,7 @@ class Composer(VerticalGroup, Backdrop):
 
     def restore(self, turn: Turn) -> None:
         """Put a message back, ahead of whatever has been typed since."""
-        self.prompt.put("\n".join(filter(None, (turn.text, self.prompt.text))))
+        self.prompt.put("\n".join(filter(None, (self._places.written(turn), self.prompt.text))))
         if turn.pictures:
             self._hold((*turn.pictures, *self.tray.pictures))
 
@@ -173,7 +174,9 @@ class Composer(VerticalGroup, Backdrop):
             self._pick(folder)
         elif command is None:
             failures = self._failures
-            pieces = paths.pieces(event.text)
+            pieces: list[str | Path | Picture] = []
+            for part in self._places.split(event.text, self.tray.pictures):
+                pieces += paths.pieces(part) if isinstance(part, str) else [part]
             if len(pieces) == 1 and (dragged := paths.dragged(event.text)):
                 pieces = [*dragged]
             self._send(event.text, self._attach_named(pieces), failures)
@@ -188,7 +191,7 @@ class Composer(VerticalGroup, Backdrop):
         else:
             self._pass_on(self.Commanded(name, command[2] or ""))
 
-    def _attach_named(self, pieces: Sequence[str | Path]) -> Layout:
+    def _attach_named(self, pieces: Sequence[str | Path | Picture]) -> Layout:
         if all(isinstance(piece, str) for piece in pieces):
             return ["".join(map(str, pieces))]
         flags = sources.without_flags(" ".join(piece for piece in pieces if isinstance(piece, str)))[1]
@@ -196,6 +199,8 @@ class Composer(VerticalGroup, Backdrop):
         for piece in pieces:
             if isinstance(piece, str):
                 layout.append(sources.without_flags(piece)[0])
+            elif isinstance(piece, Picture):
+                layout.append([piece])
             else:
                 layout.append(pictures := list[Picture]())
                 self._load(partial(sources.from_file, piece, flags), into=pictures)

@@ -8,8 +8,9 @@ from typing import get_args
 
 from textual.screen import Screen
 
-from vlmchat.errors import InputError
-from vlmchat.events import Event
+from vlmchat.chat import trtllm_check
+from vlmchat.errors import InputError, VlmchatError
+from vlmchat.events import Event, Notice, Report
 from vlmchat.models import cleanup, engines
 from vlmchat.provision.threads import reported
 from vlmchat.request import Weights
@@ -116,15 +117,24 @@ class Actions:
     async def trtllm(self) -> str | None:
         from vlmchat.backends.trtllm import setup
 
+        def install_and_check(report: Report) -> None:
+            setup.install(report)
+            try:
+                trtllm_check.prove(trtllm_check.MODEL, report, lambda finding: report(Notice(finding)))
+            except VlmchatError as error:
+                hint = f"{error.hint} `vlmchat setup trtllm` checks again, and writes a report.".strip()
+                raise VlmchatError(f"TensorRT-LLM is installed, but its check failed. {error.cause}", hint) from error
+
         async def install() -> AsyncGenerator[Event, None]:
-            async with aclosing(reported(setup.install)) as items:
+            async with aclosing(reported(install_and_check)) as items:
                 async for item in items:
                     if item is not None:
                         yield item
 
         explanation = (
             f"This installs TensorRT-LLM in an environment of its own. It needs about {human_size(setup.NEEDED_BYTES)}"
-            " of disk. You can go on chatting meanwhile."
+            f" of disk, and you can chat meanwhile. Then it downloads {trtllm_check.MODEL}, checks its answers, and"
+            " times it against the cuda back end."
         )
         if not await confirmed(self.screen.app, "Set up TensorRT-LLM?", explanation, "Install"):
             return None

@@ -40,7 +40,8 @@ async def settle(app: App[None], usual: Rereading, original: Original, page: int
     elif way == 2:
         if not (model := await _other_model(app, usual)):
             return None
-        how = replace(how, choice=replace(how.choice, model=model))
+        # What the user allowed for one model is not allowed for all.
+        how = replace(how, choice=replace(how.choice, model=model, trust_remote_code=False, force=False))
     if way == 3 or not how.question:
         why = "Ask about this picture:" if how.question else "This machine does not know what the batch asked."
         if not (question := await app.push_screen_wait(AskLine("Question", why, how.question))):

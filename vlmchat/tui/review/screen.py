@@ -24,7 +24,7 @@ from vlmchat.text import printable
 from vlmchat.tui import styles, text
 from vlmchat.tui.bar import Bar
 from vlmchat.tui.dialogs.base import Dialog
-from vlmchat.tui.pictures.system_viewer import open_original
+from vlmchat.tui.pictures.original import show as open_original
 from vlmchat.tui.review import looks
 from vlmchat.tui.review.card import Card, Editor
 from vlmchat.tui.review.pane import Pane
@@ -300,10 +300,10 @@ class ReviewScreen(Screen[None]):
     def action_zoom(self) -> None:
         self._pane.zoom()
 
-    def action_open(self) -> None:
+    async def action_open(self) -> None:
         try:
             if self._original:
-                open_original(self._original.path)
+                await asyncio.to_thread(open_original, self._original.pictures[self._pane.page], self._original.path)
         except VlmchatError as error:
             text.toast(self, error)
 
