@@ -1,5 +1,6 @@
 """A chat that outgrows the context loses whole old turns, a quarter of the context at a time, and says so."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -7,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.tiny import tiny_folder
+from tests.tools.templates import write_design
 from vlmchat.backends.runner import Runner
 from vlmchat.engine import context
 from vlmchat.errors import InputError
 from vlmchat.families import open_family
-from vlmchat.request import Picture, Request, ResolvedModel, Sampling, Turn
+from vlmchat.request import Picture, Request, ResolvedModel, Sampling, Tool, Turn
 
 RED, BLUE = (Picture.of(8, 8, colour * 64) for colour in (b"\xff\0\0", b"\0\0\xff"))
 
@@ -48,6 +50,23 @@ def test_an_ending_is_kept_that_fits_and_is_not_much_shorter_than_the_longest(ea
     assert start == longest or (0 < longest < start and len(prompt) >= room // 2)
     assert len(prompt) < limit and bool(prompt.slots) == bool(endings[longest].slots)
     assert [f"the first {start} turns" in notice.text for notice in notices] == [True] * (start > 0)
+
+
+def test_optional_tools_give_way_before_the_latest_picture_does(tmp_path):
+    runner = Idle(0)
+    runner.family = open_family(write_design("json", tmp_path))
+    turns = Turn.of("user", "a", (RED,)), Turn.of("assistant", "b"), Turn.of("user", "c")
+    request = Request(turns, tools=(Tool("t", "abc " * 100, {"type": "object"}),), sampling=Sampling(1))
+    whole, bare = (len(runner.prompt(each)) for each in (request, replace(request, tools=())))
+    for limit, fitted in [(whole + 1, whole), (whole, bare), (bare + 1, bare)]:
+        runner.context_tokens = limit
+        prompt, notices = context.fit(request, runner)
+        assert len(prompt) == fitted and ["not shown the tools" in each.text for each in notices] == [True] * (
+            fitted == bare
+        )
+    runner.context_tokens = whole
+    prompt, (notice,) = context.fit(replace(request, tool_choice="required"), runner)
+    assert len(prompt) > bare and "with 1 picture" in notice.text
 
 
 def test_a_full_chat_seldom_gets_a_new_beginning_to_prefill():

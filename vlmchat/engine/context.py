@@ -34,6 +34,13 @@ def fit(request: Request, runner: Runner) -> tuple[Prompt, list[Notice]]:
     if len(prompt_from(0)) <= room:
         return prompt_from(0), []
     starts = [0] + [index for index, turn in enumerate(turns) if index and turn.role == "user"]
+    if request.tools and request.tool_choice == "auto" and turns[-1].role != "tool":
+        # Some clients offer dozens of tools unasked. They must not push out the picture that the chat is about.
+        latest = [at for at in starts if any(turn.pictures for turn in turns[at:])][-1:]
+        bare = replace(request, tools=())
+        if latest and len(runner.prompt(replace(bare, turns=turns[latest[0] :]))) <= room < len(prompt_from(latest[0])):
+            prompt, notices = fit(replace(bare, schema=None), runner)
+            return prompt, [_without_tools(limit), *notices]
 
     def first_within(tokens: int) -> int:
         return starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: len(prompt_from(at)) <= tokens)]
@@ -59,6 +66,12 @@ def _too_big(prompt: Prompt, limit: int) -> InputError:
         "Use --detail low, send fewer pictures, or choose a document's pages with --pages."
         if pictured > len(prompt) / 2
         else "Send less text.",
+    )
+
+
+def _without_tools(limit: int) -> Notice:
+    return Notice(
+        f"The tools and the picture do not both fit in {limit:,} tokens, so the model is not shown the tools."
     )
 
 
