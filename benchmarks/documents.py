@@ -155,19 +155,23 @@ async def scale(folder: Path) -> None:
 
 async def answers(options) -> None:
     """The right page's picture alone, and with its text beside it."""
-    pages, asked = drawn(20, 0, options.lines)
-    right = {"picture": 0, "picture and text": 0}
+    documents = [drawn(20, seed, options.lines) for seed in range(options.count // len(FACTS) + 1)]
+    cases = [(pages[page - 1], page, question, value) for pages, asked in documents for question, page, value in asked]
     async with ChatService() as service:
         *_, ready = [event async for event in service.load(default_choice())]
         model = await service.loaded_model(default_choice(), ready)
-        for question, page, value in asked[: options.count]:
-            picture = replace(load.load_bytes(book([lines(pages[page - 1])]), "page").pictures[0], origin=None)
-            for name, beside in zip(right, ((), (f"Its text:\n{pages[page - 1]}\n\n",)), strict=True):
-                turn = Turn("user", (f"Page {page}:", picture, *beside, question))
-                text, _ = await model.whole_answer(Request((turn,), sampling=Sampling(24, temperature=0)))
-                right[name] += value in text
-                print(f"{name}: {value}: {text!r}", flush=True)
-    print(right, "of", len(asked[: options.count]))
+
+        async def is_right(text: str, page: int, question: str, value: str) -> list[bool]:
+            picture, right = replace(load.load_bytes(book([lines(text)]), "page").pictures[0], origin=None), []
+            for beside in ((), (f"Its text:\n{text}\n\n",)):
+                turn = Turn("user", (f"Page {page} of 20:", picture, *beside, question))
+                said, _ = await model.whole_answer(Request((turn,), sampling=Sampling(32, temperature=0)))
+                right.append(value in re.findall(r"\d+", said.replace(",", "")))
+            return right
+
+        results = await asyncio.gather(*(is_right(*case) for case in cases[: options.count]))
+    alone, with_text = np.sum(results, axis=0)
+    print(f"right of {len(results)}: {alone} from the picture, {with_text} with its text beside it")
 
 
 def edit_distance(one: str, other: str) -> int:

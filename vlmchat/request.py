@@ -45,6 +45,16 @@ class Clip:
 
 
 @dataclass(frozen=True)
+class FramePair:
+    """What makes a picture a temporal patch of a video: two frames that the encoder takes as one."""
+
+    second: bytes = field(repr=False, compare=False)
+    """The later frame's pixels."""
+    offset_s: float
+    """From the video's first pair."""
+
+
+@dataclass(frozen=True)
 class Picture:
     """Upright, opaque sRGB pixels. Make one with `Picture.of`, which computes the hash."""
 
@@ -61,6 +71,7 @@ class Picture:
     """The part of the upright original that the pixels show, when they are a crop or a reduction of it."""
     origin: Pages | Clip | None = None
     """What it stands for, of which the pixels are the first page or frame. `documents` settles what a model sees."""
+    pair: FramePair | None = None
 
     @property
     def is_cover(self) -> bool:
@@ -75,6 +86,10 @@ class Picture:
         digest = hashlib.sha256(f"{width}x{height}:".encode())
         digest.update(rgb)
         return cls(width, height, rgb, digest.hexdigest(), name, document, region)
+
+    def paired(self, second: "Picture", offset_s: float) -> "Picture":
+        digest = hashlib.sha256(f"{self.sha256} {second.sha256} {offset_s}".encode())
+        return replace(self, sha256=digest.hexdigest(), pair=FramePair(second.rgb, offset_s))
 
 
 @dataclass(frozen=True)

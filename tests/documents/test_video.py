@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 from pathlib import Path
 
 import av
@@ -110,10 +111,14 @@ def test_sound_alone_is_refused(tmp_path):
         attached(path)
 
 
-async def test_qwen_gets_its_timestamps(asker, tmp_path):
+async def test_qwen_gets_neighbours_as_pairs_and_a_screen_by_itself(asker, tmp_path):
     asker.family = open_family(tiny_folder("qwen3_vl"))
-    await asker(attached(recording(tmp_path / "a.mp4")), "What happens?")
-    assert "<|vision_end|><11.0 seconds><|vision_start|>" in asker.family.render(asker.requests[0])
+    path = film(
+        tmp_path / "a.mkv", [(0, slide("One")), (0.5, slide("Two")), (3, slide("Three")), (3.5, slide("Three"))], rate=2
+    )
+    assert (await asker(attached(path), "What happens?")).videos[0].times_s == (0, 0.5, 3)
+    assert [each.rgb == each.pair.second for each in asker.requests[0].turns[0].pictures] == [False, True]
+    assert re.findall(r"<([\d.]+) seconds>", asker.family.render(asker.requests[0])) == ["0.2", "3.0"]
 
 
 def test_inspect_draws_a_contact_sheet(tmp_path):

@@ -127,7 +127,7 @@ def _gives_boxes(family: "Family", picture: Picture, device: str) -> bool:
 def _is_strip(picture: Picture) -> bool:
     """Print is one sooner than a photo. A tall photo is mostly a feed or a comic, but a wide one is a panorama."""
     aspect = 3 if picture.document else 4 if picture.height > picture.width else 12
-    return max(picture.width, picture.height) > aspect * min(picture.width, picture.height)
+    return not picture.pair and max(picture.width, picture.height) > aspect * min(picture.width, picture.height)
 
 
 def _counts(pictures: Sequence[Picture], detail: Detail, measure: Measure, context_tokens: int) -> dict[Picture, int]:

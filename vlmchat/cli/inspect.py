@@ -94,11 +94,12 @@ def _inspect_video(cover: Picture, out: Path | None, as_json: bool, detail: Deta
 
     budget = Budget()
     if model := None if choice.is_remote else (store.require if is_given("model") else store.find)(choice.model):
-        family = open_family(model.folder)
-        budget = Budget(family, plan(choice, model).target.device, family.context_tokens)
+        family, target = open_family(model.folder), plan(choice, model).target
+        budget = Budget(family, target.device, family.context_tokens, target.backend)
     else:
         notice("The frames depend on the model. These are for one that is not known here.")
-    frames = clips.sample(cover, budget, detail).frames
+    sampled = clips.sample(cover, budget, detail)
+    frames, pictures = sampled.frames, [part for part in sampled.parts if isinstance(part, Picture)]
     if out:
         size = cover.width, cover.height
         sheet = contact_sheet([(format_time(time_s), to_image(frame)) for time_s, frame in frames], size)
@@ -106,8 +107,8 @@ def _inspect_video(cover: Picture, out: Path | None, as_json: bool, detail: Deta
             sheet.save(file, "PNG")
     first, times = frames[0][1], [round(time_s, 3) for time_s, _ in frames]
     if as_json:
-        cost = budget.family.cost(first, "auto", budget.device) if budget.family else None
-        cost = cost and replace(cost, tiles=cost.tiles * len(frames), tokens=cost.tokens * len(frames))
+        cost = budget.family.cost(pictures[0], "auto", budget.device) if budget.family else None
+        cost = cost and replace(cost, tiles=cost.tiles * len(pictures), tokens=cost.tokens * len(pictures))
         print_json(_as_json(cover, cost) | {"times_s": times, "model": choice.model, "detail": detail})
         return
     print(f"{cover.name}: {cover.width}x{cover.height} pixels")

@@ -225,8 +225,9 @@ class Answering:
             for each in documents_in(Turn("user", tuple(pictures)))
         ]
         frames = [picture.origin for picture in pictures if isinstance(picture.origin, Clip)]
+        times = [(frame.file, round(time_s, 3)) for frame in frames for time_s in sorted({frame.start_s, frame.end_s})]
         videos = [
-            SeenVideo(file.name, tuple(round(frame.start_s, 3) for frame in frames if frame.file == file))
+            SeenVideo(file.name, tuple(time_s for each, time_s in times if each == file))
             for file in dict.fromkeys(frame.file for frame in frames)
         ]
         return Seen(tuple(documents), tuple(videos), tuple(pictures))

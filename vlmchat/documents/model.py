@@ -27,6 +27,7 @@ class Budget:
     """`None` for a server's model."""
     device: str = ""
     context_tokens: int = _GUESSED_CONTEXT
+    backend: str = ""
 
     @property
     def sees_one_picture(self) -> bool:
@@ -54,7 +55,8 @@ class Model(Budget):
     @classmethod
     def of(cls, ask: Ask, target: ResolvedModel | None, context_tokens: int) -> "Model":
         family = open_family(Path(target.folder)) if target else None
-        return cls(family, target.device if target else "", context_tokens or _GUESSED_CONTEXT, ask=ask)
+        device, backend = (target.device, target.backend) if target else ("", "")
+        return cls(family, device, context_tokens or _GUESSED_CONTEXT, backend, ask=ask)
 
     async def whole_answer(self, request: Request) -> tuple[str, Done]:
         text, done = "", None

@@ -12,7 +12,7 @@ from vlmchat.families.spec import Floats, Ints, Patches
 from vlmchat.request import Picture
 
 Pixels = NDArray[np.uint8 | np.float32]
-"""`[height, width, 3]`, with levels from 0 to 255."""
+"""`[height, width, 3]`, with levels from 0 to 255. A pair of frames has two reds, two greens and two blues."""
 
 
 @dataclass(eq=False)
@@ -134,9 +134,10 @@ def normalisation(preprocessor: Config) -> Floats:
 
 
 def normalise(source: Pixels, normalisation: Floats) -> Floats:
-    """From `[height, width, 3]` to `[3, height, width]`."""
-    values = np.empty((3, *source.shape[:2]), np.float32)
-    for plane, levels, scale, shift in zip(values, source.transpose(2, 0, 1), *normalisation, strict=True):
+    """From `[height, width, channels]` to `[channels, height, width]`."""
+    values = np.empty((source.shape[2], *source.shape[:2]), np.float32)
+    factors = normalisation.repeat(len(values) // 3, axis=1)
+    for plane, levels, scale, shift in zip(values, source.transpose(2, 0, 1), *factors, strict=True):
         np.multiply(levels, scale, out=plane)
         plane += shift
     return values

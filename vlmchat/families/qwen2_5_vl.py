@@ -1,9 +1,9 @@
 """Qwen2.5-VL: a picture at its own size through a rotary ViT with windows, and positions on three axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from math import ceil, floor, sqrt
+from math import ceil, floor, inf, sqrt
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,7 +28,7 @@ from vlmchat.families.spec import (
     Patches,
     VisionSpec,
 )
-from vlmchat.request import Detail, Picture
+from vlmchat.request import Detail, Picture, Request
 
 LONGEST_ASPECT = 200
 """The published processor refuses longer strips. We pad them to this shape."""
@@ -46,6 +46,7 @@ class Qwen25Vl(SpecFamily):
         "patch_size": 14,
         "spatial_merge_size": 2,
         "temporal_patch_size": 2,
+        "tokens_per_second": 4,
         "window_size": 112,
         "fullatt_block_indexes": (7, 15, 23, 31),
     }
@@ -59,8 +60,7 @@ class Qwen25Vl(SpecFamily):
         """The pixels along one side of the square that becomes a token."""
         return int(self._tower["patch_size"] * self._tower["spatial_merge_size"])
 
-    def _pixel_range(self) -> tuple[int, int]:
-        settings = self.checkpoint.preprocessor
+    def _pixel_range(self, settings: Config) -> tuple[int, int]:
         size = settings.get("size") or {}
         return (
             settings.get("min_pixels") or size.get("shortest_edge") or 56 * 56,
@@ -68,8 +68,10 @@ class Qwen25Vl(SpecFamily):
         )
 
     def layout(self, width: int, height: int, detail: Detail, max_pixels: int) -> Layout:
-        least, most = self._pixel_range()
-        most = min(most, {"low": LOW_PIXELS, "auto": max_pixels, "high": most}[detail])
+        least, most = self._pixel_range(self.checkpoint.preprocessor)
+        return self._fitted(width, height, least, min(most, {"low": LOW_PIXELS, "auto": max_pixels}.get(detail, most)))
+
+    def _fitted(self, width: int, height: int, least: float, most: float) -> Layout:
         side, (width, height) = self._token_side, pixels.canvas_size(width, height, LONGEST_ASPECT)
         columns, rows = round(width / side), round(height / side)
         if columns * rows * side**2 > most:
@@ -80,7 +82,36 @@ class Qwen25Vl(SpecFamily):
             columns, rows = (ceil(length * grow / side) for length in (width, height))
         return Layout(columns * side, rows * side, 1, columns * rows)
 
+    def video_pixels(self) -> tuple[int, int]:
+        """The fewest and the most that the video processor allows."""
+        own = self.checkpoint.json("processor_config.json").get("video_processor")
+        return self._pixel_range(
+            own or self.checkpoint.json("video_preprocessor_config.json") or self.checkpoint.preprocessor
+        )
+
+    def frame_size(self, width: int, height: int, least: float = 1, most: float = inf) -> tuple[int, int]:
+        """The nearest size of whole tokens, within these numbers of pixels."""
+        return self._fitted(width, height, least, most).seen
+
+    def picture_layout(self, picture: Picture, detail: Detail, device: str) -> Layout:
+        """A pair of frames comes at a `frame_size`."""
+        if picture.pair:
+            return self._fitted(picture.width, picture.height, 1, inf)
+        return super().picture_layout(picture, detail, device)
+
+    def render(self, request: Request, literal: Callable[[str], str] | None = None) -> str:
+        """Pairs of one video that have no words between them share their markers."""
+        first, *texts = super().render(request, literal).split(self.placeholder)
+        pictures = [picture for turn in request.turns for picture in turn.pictures]
+        for index, picture in enumerate(pictures[1 : len(texts)]):
+            if picture.pair and picture.pair.offset_s and texts[index] == "<|vision_end|><|vision_start|>":
+                texts[index] = ""
+        return self.placeholder.join([first, *texts])
+
     def views(self, picture: Picture, layout: Layout) -> list[pixels.View]:
+        if picture.pair:
+            frames = [np.frombuffer(rgb, np.uint8) for rgb in (picture.rgb, picture.pair.second)]
+            return [pixels.View.of(np.stack(frames, axis=1).reshape(picture.height, picture.width, 6))]
         canvas, size = pixels.to_array(picture), pixels.canvas_size(picture.width, picture.height, LONGEST_ASPECT)
         if size != (picture.width, picture.height):
             canvas = np.asarray(pixels.pad(pixels.to_image(picture), *size))
@@ -129,13 +160,22 @@ class Qwen25Vl(SpecFamily):
         return tuple(axis for axis, length in enumerate(sections) for _ in range(length))
 
     def with_positions(self, ids: Ints, slots: tuple[Slot, ...]) -> Prompt:
-        """A picture's tokens share one time and count rows and columns from it. Text goes on after the largest."""
-        positions = np.tile(np.arange(len(ids)), (3, 1))
+        """A picture's tokens share one time and count rows and columns from it. Text goes on after the largest.
+
+        Pairs of frames that follow each other directly count from the first one's place, and go on in time.
+        """
+        ids, positions = ids.copy(), np.tile(np.arange(len(ids)), (3, 1))
+        start = after = 0
         for slot in slots:
-            first, after = slot.indices[0], slot.indices[-1] + 1
+            first, pair = slot.indices[0], slot.picture.pair
+            goes_on, after = pair is not None and first == after, slot.indices[-1] + 1
+            start = start if goes_on else positions[0, first]
             grid = np.stack(np.divmod(np.arange(slot.layout.tokens), slot.layout.width // self._token_side))
-            positions[:, first:after] = positions[0, first] + np.vstack([np.zeros_like(grid[0]), grid])
-            positions[:, after:] -= slot.layout.tokens - (grid.max() + 1)
+            ticks = int(pair.offset_s * self._tower["tokens_per_second"] + 1e-6) if pair and goes_on else 0
+            positions[:, first:after] = start + np.vstack([np.full_like(grid[0], ticks), grid])
+            positions[:, after:] = positions[:, first:after].max() + 1 + np.arange(len(ids) - after)
+            if pair:
+                ids[slot.indices] = self.token("<|video_pad|>")
         frequencies = rotary(self.text_config).frequencies
         return Prompt(ids, slots, Rotary(frequencies, self._axes(len(frequencies))), positions)
 

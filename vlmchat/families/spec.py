@@ -303,12 +303,15 @@ class Patches:
         return np.argsort(self.windows.ravel())[np.count_nonzero(self.windows < 0) :]  # the padding sorts first
 
     def cut(self, tile: Floats) -> Floats:
-        """From `[3, height, width]` to `[patches, 3 * frames * side * side]`, each like a convolution's kernel."""
+        """From `[3, height, width]` to `[patches, 3 * frames * side * side]`, each like a convolution's kernel.
+
+        A video's tile has a plane for each frame of each channel: red, red, green and so on.
+        """
         side, merge = self.side, self.merge
         rows, columns = (length // side // merge for length in tile.shape[1:])
         # A patch's line of pixels is copied as one item, which is several times faster than number by number.
         lines = np.ascontiguousarray(tile).view(f"V{side * tile.itemsize}")
-        grid = lines.reshape(3, 1, rows, merge, side, columns, merge).transpose(2, 5, 3, 6, 0, 1, 4)
+        grid = lines.reshape(3, -1, rows, merge, side, columns, merge).transpose(2, 5, 3, 6, 0, 1, 4)
         repeated = np.array(np.broadcast_to(grid, (rows, columns, merge, merge, 3, self.frames, side)), order="C")
         return repeated.view(tile.dtype).reshape(-1, 3 * self.frames * side * side)
 

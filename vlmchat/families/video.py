@@ -6,7 +6,11 @@ from datetime import timedelta
 import numpy as np
 
 from vlmchat.families.base import Family
+from vlmchat.families.qwen2_5_vl import Qwen25Vl
+from vlmchat.families.qwen3_vl import Qwen3Vl
 from vlmchat.request import Picture
+
+Size = tuple[int, int]
 
 _ONES = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
@@ -20,14 +24,23 @@ class VideoForm:
 
     frames_per_s = 1.0
     most_frames = 64
-    size: tuple[int, int] | None = None
-    """What every frame is squeezed to, for a model that gives each a single tile."""
+    """A pair counts as one."""
+    takes_pairs = False
+
+    def size(self, width: int, height: int) -> Size:
+        """What a frame of this size is squeezed to."""
+        return width, height
+
+    def published_size(self, width: int, height: int, frames: int) -> Size | None:
+        """Where the model's own processor decides that by the video."""
+        return None
 
     def published_times(self, length_s: float, rate: float) -> list[float] | None:
         """The times that the model's own processor takes, from the clip's start."""
         return None
 
     def parts(self, frames: Sequence[tuple[float, Picture]], length_s: float) -> list[str | Picture]:
+        """A pair's time is the middle of its two."""
         labelled: list[str | Picture] = [f"These are {len(frames)} frames from a video, in order."]
         for time_s, frame in frames:
             labelled += [f"\nFrame at {time_s:.1f} seconds:", frame]
@@ -36,7 +49,10 @@ class VideoForm:
 
 class SmolVlm2Video(VideoForm):
     def __init__(self, side: int) -> None:
-        self.size = side, side
+        self._side = side
+
+    def size(self, width: int, height: int) -> Size:
+        return self._side, self._side
 
     def published_times(self, length_s: float, rate: float) -> list[float]:
         total = max(round(length_s * rate), 1)
@@ -54,22 +70,57 @@ class SmolVlm2Video(VideoForm):
         return [*parts, "\n\n"]
 
 
-class Qwen3Video(VideoForm):
-    """Its processor puts two frames into a patch's two temporal slots. Here one fills both, as a still does."""
+class Qwen25Video(VideoForm):
+    """Its only timestamps are the pairs' positions."""
 
     frames_per_s = 2.0
+    takes_pairs = True
+
+    def __init__(self, family: Qwen25Vl) -> None:
+        self._family = family
+
+    def size(self, width: int, height: int) -> Size:
+        return self._family.frame_size(width, height)
+
+    def published_size(self, width: int, height: int, frames: int) -> Size:
+        return self._family.frame_size(width, height, *self._family.video_pixels())
+
+    def _count(self, length_s: float, rate: float) -> tuple[int, int]:
+        """The frames to take, and those that the clip has."""
+        total = max(round(length_s * rate), 1)
+        return min(max(int(total / rate * self.frames_per_s), 4), total), total
+
+    def published_times(self, length_s: float, rate: float) -> list[float]:
+        count, total = self._count(length_s, rate)
+        return [index * total / (count // 2 * 2) / rate for index in range(count // 2 * 2)]
+
+    def parts(self, frames: Sequence[tuple[float, Picture]], length_s: float) -> list[str | Picture]:
+        return [frame for _, frame in frames]
+
+
+class Qwen3Video(Qwen25Video):
     most_frames = 128
+
+    def published_size(self, width: int, height: int, frames: int) -> Size:
+        """Its limits are for all frames together."""
+        least, most = (pixels / (frames + frames % 2) for pixels in self._family.video_pixels())
+        return self._family.frame_size(width, height, least, most)
+
+    def published_times(self, length_s: float, rate: float) -> list[float]:
+        count, total = self._count(length_s, rate)
+        return [int(index) / rate for index in np.linspace(0, total - 1, count).round()]
 
     def parts(self, frames: Sequence[tuple[float, Picture]], length_s: float) -> list[str | Picture]:
         return [part for time_s, frame in frames for part in (f"<{time_s:.1f} seconds>", frame)]
 
 
-def video_form(family: Family | None) -> VideoForm:
-    """`None` is a server's model."""
-    model_type = str(family.checkpoint.config.get("model_type")) if family else ""
-    if family and model_type == "smolvlm":
+def video_form(family: Family | None, backend: str) -> VideoForm:
+    """`None` is a server's model. TensorRT-LLM's own processor takes our frames only as still pictures."""
+    if isinstance(family, Qwen25Vl) and backend != "trtllm":
+        return Qwen3Video(family) if isinstance(family, Qwen3Vl) else Qwen25Video(family)
+    if family and family.checkpoint.config.get("model_type") == "smolvlm":
         return SmolVlm2Video(int(family.checkpoint.preprocessor["max_image_size"]["longest_edge"]))
-    return Qwen3Video() if model_type.startswith("qwen3") else VideoForm()
+    return VideoForm()
 
 
 def _in_words(number: int) -> str:

@@ -58,18 +58,20 @@ class Encoder:
         """Each tile's features `[1 + taps, tokens, hidden]`."""
         features: list[Tensor] = []
         made: dict[int, Tensor] = {}
-        for _, run in groupby(tiles, lambda tile: tile.view.size):
+        for _, run in groupby(tiles, lambda tile: (tile.view.size, tile.is_pair)):
             alike = list(run)
             count = max(VISION_VALUES // self._values(alike[0]), 1)
             for start in range(0, len(alike), count):
                 levels = torch.stack(
                     [pixels.levels(self._ops, tile.view, made) for tile in alike[start : start + count]]
                 )
+                if alike[0].is_pair:
+                    levels = levels.unflatten(3, (3, 2)).transpose(3, 4).contiguous()
                 features += self._run(levels, alike[0]).unbind(1)
         return features
 
     def _run(self, levels: Tensor, tile: Tile) -> Tensor:
-        size, alone = tile.view.size, len(levels) == 1 and levels.dtype == torch.uint8
+        size, alone = tile.view.size, len(levels) == 1 and levels.dtype == torch.uint8 and not tile.is_pair
         if self._geometry is None or self._geometry.size != size:
             self._geometry = self._vision.geometry(size, tile.patches)
         elif alone and self._graphed is None and self._values(tile) <= _GRAPHED_VALUES:

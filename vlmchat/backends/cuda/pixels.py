@@ -17,6 +17,7 @@ from vlmchat.families.spec import Patches
 class Tile:
     view: View
     patches: Patches
+    is_pair: bool
 
 
 def _chain(view: View) -> list[View]:
@@ -30,7 +31,7 @@ def tiles_of(family: SpecFamily, ops: TorchOps, slot: Slot) -> list[Tile]:
     views = [
         view if all(it.resample in ops.filters for it in _chain(view)) else View.of(view.levels()) for view in views
     ]
-    return [Tile(view, patches(*view.size)) for view in views]
+    return [Tile(view, patches(*view.size), slot.picture.pair is not None) for view in views]
 
 
 def levels(ops: TorchOps, view: View, made: dict[int, Tensor]) -> Tensor:
@@ -48,9 +49,10 @@ def levels(ops: TorchOps, view: View, made: dict[int, Tensor]) -> Tensor:
 
 
 def cut(tiles: Tensor, patches: Patches) -> Tensor:
-    """`patches.cut` of each of `[tiles, height, width, 3]`."""
+    """`patches.cut` of each of `[tiles, height, width, 3]`, or of `[tiles, height, width, frames, 3]`."""
     side, merge, columns = patches.side, patches.merge, tiles.shape[2] // patches.side // patches.merge
-    grid = tiles.view(-1, merge, side, columns, merge, side, 3, 1).permute(0, 3, 1, 4, 6, 7, 2, 5)
+    frames = tiles.shape[3] if tiles.ndim == 5 else 1
+    grid = tiles.view(-1, merge, side, columns, merge, side, frames, 3).permute(0, 3, 1, 4, 7, 6, 2, 5)
     return grid.expand(*grid.shape[:5], patches.frames, side, side).reshape(
         len(tiles), -1, 3 * patches.frames * side**2
     )

@@ -57,7 +57,10 @@ class SplicedRunner(ModelRunner):
 
     def _text_inputs(self, prompt: Prompt) -> Inputs:
         """All but the pixels."""
-        ids = prompt.ids[None]
+        ids = prompt.ids[None].copy()
+        for slot in prompt.slots:
+            if slot.picture.pair:  # The model is handed it as a picture, at a video's positions.
+                ids[0, slot.indices] = self.family.picture_token
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         if prompt.positions is not None:
             inputs["position_ids"] = prompt.positions[:, None]

@@ -163,6 +163,7 @@ def _vision(files: Files) -> tuple[Config, Config]:
     if files.projector == "qwen2.5vl_merger":
         every = count("n_wa_pattern")
         tower |= {"depth": layers, "num_heads": heads, "fullatt_block_indexes": list(range(every - 1, layers, every))}
+        tower["tokens_per_second"] = 2  # The file lacks it, and every published size has this.
         return {"vision_config": tower}, pictures | {"min_pixels": 56 * 56, "max_pixels": 16384 * 28 * 28}
     rows = (1, *_shape(mmproj, files, "v.position_embd.weight"))[-2]
     if files.projector == "qwen3vl_merger":
