@@ -119,14 +119,18 @@ class Interpreter:
 
     def encode(self, view):
         spec, patches, outputs = self.family.vision, self.family.patches(*view.size), []
-        assert not (spec.class_token or spec.first_norm or patches.windows is not None), "not needed so far"
+        assert patches.windows is None, "not needed so far"
         table = self.tensor(spec.position_table).reshape(-1, spec.width)
         x = self.linear(patches.cut(self.family.tile(view)), spec.patch_embedding)
         x = x + (table[patches.table_rows] * patches.table_weights[..., None]).sum(0)
+        if spec.class_token:
+            x = np.vstack([self.tensor(spec.class_token).ravel() + table[0], x])
+        x = self.norm(x, spec.first_norm) if spec.first_norm else x
         tables = spec.rotary and (np.cos(patches.angles), np.sin(patches.angles))
         for block in spec.blocks:
             x = x + self.attention(x, block.mixer, tables, None, [])
-            outputs.append(x := x + self.mlp(x, block.ffn))
+            x = x + self.mlp(x, block.ffn)
+            outputs.append(x[bool(spec.class_token) :])
         return np.stack([self.project(outputs[index], steps) for index, steps in ((-1, spec.projector), *spec.taps)])
 
     def logits(self, prompt):

@@ -3,6 +3,7 @@
 import random
 import re
 import struct
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -11,7 +12,8 @@ import pytest
 from tests.contract.conversations import blotches, chat
 from tests.families.interpreter import Interpreter
 from tests.tiny import tiny_folder, words
-from tests.tiny.converted import contents, write_converted, write_gguf
+from tests.tiny.converted import contents, write_converted, write_gguf, write_internvl
+from vlmchat.backends.cpu.matrix import format_for
 from vlmchat.errors import DamagedModelError, InputError, VlmchatError
 from vlmchat.families import open_family
 from vlmchat.families.checkpoint import Checkpoint
@@ -59,13 +61,31 @@ def test_the_usual_types_are_not_rounded_again(name, tmp_path):
         assert np.array_equal(got.superblocks.scale_q * factors, got.scale)
 
 
-@pytest.mark.parametrize("name", ["IQ4_XS", "IQ4_NL", "IQ3_S", "Q3_K", "Q2_K"])
+@pytest.mark.parametrize("name", ["IQ4_XS", "IQ4_NL", "IQ3_S", "Q3_K", "Q2_K", "IQ2_XS"])
 def test_rarer_types_lose_less_than_they_have_lost(name, tmp_path):
+    """`own_error` is about the type's own, as a share of the deviation of normal weights."""
+    bits, own_error = {"4": (5, 0.076), "3": (4, 0.15), "2": (4, 0.3)}[name.strip("IQ")[0]]
     tensor, expected = random_blocks(Type[name], tmp_path / "w.gguf")
+    got = quantize(tensor.floats(), tensor.quantization)
     assert np.array_equal(tensor.floats(), expected)
-    error = quantize(expected, tensor.quantization).dequantize() - expected
-    least_possible = 2.0 ** -int(name.strip("IQ")[0])  # for normal weights, at that many bits
-    assert error.std() < least_possible * expected.std()
+    assert (got.dequantize() - expected).std() < 0.6 * own_error * expected.std()
+    assert format_for(got).panel_bytes(512)[:2] == (16 * 512 * bits // 8, 16 * 512 // 16)
+    assert np.array_equal(got.scale, got.scale.astype(np.float16))
+
+
+@pytest.mark.parametrize("name", ["MXFP4", "TQ2_0"])
+def test_four_bit_floats_and_ternary_weights_stay_as_they_are(name, tmp_path):
+    weights = np.random.default_rng(0).standard_normal((4, 256), np.float32)
+    write_gguf(tmp_path / "w.gguf", "llama", {}, {"w": weights}, Type[name])
+    checkpoint = Checkpoint(tmp_path)
+    checkpoint._index = {"w": blocks.tensor(read_header(tmp_path / "w.gguf").tensors["w"])}
+    expected = gguf.dequantize(gguf.quantize(weights, Type[name]), Type[name])
+    np.testing.assert_allclose(checkpoint.quantized("w").dequantize(), expected, rtol=0 if name == "MXFP4" else 1e-3)
+
+
+def test_a_type_whose_scales_lie_elsewhere_is_refused(tmp_path):
+    with pytest.raises(InputError, match="type NVFP4"):
+        random_blocks(Type.NVFP4, tmp_path / "w.gguf")
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_5"])
@@ -100,6 +120,48 @@ def test_a_sentencepiece_vocabulary(tmp_path):
     family, text = open_family(tmp_path / "model.gguf"), "the  red barnyard é\n雪"
     assert family.text.encode(text) == model.encode(text) == ChatTemplate(Checkpoint(tmp_path)).encode(text)
     assert family.text.decode(model.encode(text)) == text and family.text.encode("<image>") == [len(model)]
+
+
+def write_llava(folder, **more):
+    """As the files of 2023: no type of projector, no chat template and no token for a picture."""
+    (metadata, tensors), (clip, tower) = contents("llava")
+    del metadata["tokenizer.chat_template"], clip["clip.projector_type"]
+    metadata["tokenizer.ggml.tokens"] = [each.replace("<image>", "<x>") for each in metadata["tokenizer.ggml.tokens"]]
+    write_gguf(folder / "model.gguf", "llama", metadata, tensors)
+    write_gguf(folder / "mmproj.gguf", "clip", clip | {"clip.has_llava_projector": True}, tower | more)
+    return folder
+
+
+def test_llavas_old_files(tmp_path):
+    family, whole = open_family(write_llava(tmp_path)), open_family(tiny_folder("llava"))
+    turns = *REQUEST.turns, Turn.of("assistant", "a cat"), Turn.of("user", "and ÿ")
+    assert family.render(chat(*turns[1:])).endswith("ASSISTANT: a cat</s>USER: and ÿ ASSISTANT:")
+    prompt = family.prompt(chat(*turns), "cpu")
+    assert prompt.ids[0] == 1 and family.end_tokens == {2}
+    np.testing.assert_allclose(Interpreter(family).logits(prompt), Interpreter(whole).logits(prompt), atol=1e-3)
+    assert np.allclose(family.all_tiles(prompt.slots), whole.all_tiles(prompt.slots), atol=1e-5)
+    with pytest.raises(InputError, match=r"LLaVA-1\.6"):
+        open_family(write_llava(tmp_path, **{"model.image_newline": np.ones(64, np.float32)}))
+
+
+@pytest.mark.parametrize(("architecture", "opening"), [("internlm2", "<|im_start|>system"), ("phi3", "<|system|>")])
+def test_internvls_other_decoders(architecture, opening, tmp_path):
+    family, whole = open_family(write_internvl(architecture, tmp_path)), open_family(tiny_folder("internvl2_internlm"))
+    prompt = whole.prompt(replace(REQUEST, detail="low"), "cpu")
+    own = family.with_positions(prompt.ids, prompt.slots).at_length(len(prompt))
+    np.testing.assert_allclose(Interpreter(family).logits(own), Interpreter(whole).logits(prompt), atol=1e-3)
+    assert family.render(REQUEST).startswith(opening) and bool(own.rotary.beyond) == (architecture == "phi3")
+
+
+def test_the_encoder_of_another_release_is_refused_though_its_sizes_fit(tmp_path):
+    (metadata, tensors), (clip, tower) = contents("qwen3_5")
+    write_gguf(tmp_path / "model.gguf", "qwen35", metadata | {"general.name": "Tuned Qwen3.8 27B"}, tensors)
+    write_gguf(tmp_path / "mmproj-F32.gguf", "clip", clip | {"general.name": "Qwen3.5-27B"}, tower)
+    with pytest.raises(InputError, match=r"it is for Qwen3\.5, and the model is Qwen3\.8"):
+        open_family(tmp_path)
+    write_gguf(tmp_path / "mmproj-Q8_0.gguf", "clip", clip | {"general.name": "Qwen3.8-27B"}, tower, Type.Q8_0)
+    (tmp_path / "dflash-model.gguf").write_bytes(b"a draft model")
+    assert model_files(tmp_path)[-1].name == "mmproj-Q8_0.gguf"
 
 
 def test_older_files_swap_two_names_in_the_encoder(tmp_path):
@@ -152,6 +214,7 @@ def test_the_mmproj_that_fits_is_found_among_others(tmp_path):
         ("*.attention.head_count_kv", 4, "sizes are not those of its weights"),
         ("*.context_length", "long", "no usable value for llama.context_length"),
         ("*.rope.scaling.type", "yarn", "variant of SmolVLM"),
+        ("clip.projector_type", "mlp", "a relative of LLaVA"),
         ("tokenizer.ggml.pre", "unheard-of", "unknown kind 'unheard-of'"),
     ],
 )

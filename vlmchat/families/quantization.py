@@ -80,14 +80,17 @@ def combine(parts: Sequence[Quantized], join: Callable[[list[Any]], Any]) -> Qua
 
 
 def quantize(values: Floats, quantization: Quantization) -> Quantized:
-    """Round to nearest, for weights whose stored type is no grid of integers."""
+    """Round to nearest, for weights whose stored type is no grid of integers. Scales are float16, as engines hold them.
+
+    The type is symmetric. Its grid has one more step below 0 than above, which a scale's sign turns to the longer side.
+    """
+    zero = quantization.zero
+    assert zero == 2 ** (quantization.bits - 1)
     groups = values.reshape(*values.shape[:-1], -1, quantization.group)
-    if quantization.zero is None:
-        least = groups.min(-1)
-        scale = (groups.max(-1) - least) / np.float32(2**quantization.bits - 1)
-    else:
-        scale = np.abs(groups).max(-1) / np.float32(quantization.zero - 1)
-        least = scale * np.float32(-quantization.zero)
-    q = np.rint((groups - least[..., None]) / np.where(scale > 0, scale, np.float32(1))[..., None])
-    q = np.where(scale[..., None] > 0, q, quantization.zero or 0).clip(0, 2**quantization.bits - 1)
-    return Quantized(quantization, q.astype(np.uint8).reshape(values.shape), scale, least)
+    above, below = groups.max(-1), -groups.min(-1)
+    size = np.maximum(np.maximum(above, below) / zero, np.minimum(above, below) / (zero - 1))
+    scale = np.where(above > below, -size, size).astype(np.float16).astype(np.float32)
+    q = groups / np.where(scale == 0, np.inf, scale)[..., None]
+    q += zero + 0.5
+    whole = q.clip(0, 2 * zero - 1, out=q).astype(np.uint8)
+    return Quantized(quantization, whole.reshape(values.shape), scale, scale * np.float32(-zero))

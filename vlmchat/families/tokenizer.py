@@ -8,9 +8,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from vlmchat.errors import VlmchatError
 from vlmchat.families.checkpoint import Checkpoint, Config
 from vlmchat.families.gguf import GgufCheckpoint
-from vlmchat.families.gguf.metadata import CONTROL, UNKNOWN, USER_DEFINED
+from vlmchat.families.gguf.metadata import CONTROL, QWEN_LETTERS, UNKNOWN, USER_DEFINED
 
-_QWEN_LETTERS = {"qwen2": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
 _FLAGS = ("lstrip", "rstrip", "single_word", "special")
 
 
@@ -18,7 +17,7 @@ def _byte_bpe(vocabulary: dict[str, int], merges: list[tuple[str, str]], splitte
     """GPT-2's kind. `splitter` is llama.cpp's name for the way that a text is cut into words."""
     tokenizer = Tokenizer(models.BPE(vocabulary, merges))
     steps: list[pre_tokenizers.PreTokenizer] = []
-    if letters := _QWEN_LETTERS.get(splitter):
+    if letters := QWEN_LETTERS.get(splitter):
         tokenizer.normalizer = normalizers.NFC()
         words = (
             rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
@@ -26,8 +25,6 @@ def _byte_bpe(vocabulary: dict[str, int], merges: list[tuple[str, str]], splitte
         steps = [pre_tokenizers.Split(Regex(words + r"|\s*[\r\n]+|\s+(?!\S)|\s+"), "isolated")]
     elif splitter == "smollm":
         steps = [pre_tokenizers.Digits(individual_digits=True)]
-    elif splitter != "gpt-2":
-        raise ValueError(f"its tokenizer is of the unknown kind {splitter!r}")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=not letters)])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
@@ -69,8 +66,9 @@ def _from_gguf(checkpoint: GgufCheckpoint, opening: str | None) -> Tokenizer:
         scores = model.numbers("tokenizer.ggml.scores", len(tokens))
         ranked = sorted((i for i in range(len(tokens)) if i not in added), key=scores.__getitem__, reverse=True)
         merges = _piece_merges((tokens[index] for index in ranked), vocabulary)
+    llama = model.text("tokenizer.ggml.model") == "llama"
     if "<0x0A>" in vocabulary:
-        spaced = model.metadata.get("tokenizer.ggml.add_space_prefix", model.text("tokenizer.ggml.model") == "llama")
+        spaced = model.metadata.get("tokenizer.ggml.add_space_prefix", llama)
         unknown = checkpoint.json("tokenizer_config.json").get("unk_token")
         tokenizer = _piece_bpe(vocabulary, merges, unknown, bool(spaced), legacy=True)
     else:
@@ -78,7 +76,7 @@ def _from_gguf(checkpoint: GgufCheckpoint, opening: str | None) -> Tokenizer:
     # The converter gives Gemma 4's marks of reasoning and tools the type of ordinary words.
     special = {i: kind != USER_DEFINED or bool(re.fullmatch(r"<\|.+>|<.+\|>", tokens[i])) for i, kind in added.items()}
     tokenizer.add_tokens([AddedToken(tokens[index], normalized=False, special=special[index]) for index in added])
-    if opening and model.metadata.get("tokenizer.ggml.add_bos_token"):
+    if opening and model.metadata.get("tokenizer.ggml.add_bos_token", llama):
         _open_with(tokenizer, opening)
     return tokenizer
 

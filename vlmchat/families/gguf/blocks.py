@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmchat.errors import InputError
 from vlmchat.families.gguf.header import Stored
 from vlmchat.families.quantization import Quantization, Quantized, SuperBlocks, combine
 from vlmchat.families.spec import Floats
@@ -65,6 +64,14 @@ def _q6_k(kind: Quantization, blocks: Bytes) -> Quantized:
     return Quantized(kind, q.astype(np.uint8, copy=False), scale, scale * np.float32(-32), SuperBlocks(scale_q, *own))
 
 
+def _mxfp4(kind: Quantization, blocks: Bytes) -> Quantized:
+    """A power of two, and 4-bit floats. Their doubles are whole numbers from -12 to 12."""
+    doubles = np.array([0, 1, 2, 3, 4, 6, 8, 12])
+    q = np.concatenate([16 + doubles, 16 - doubles]).astype(np.uint8)[_fields(blocks[:, 1:], 4, 16)]
+    scale = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)
+    return Quantized(kind, q, scale, scale * np.float32(-16))
+
+
 _EXACT: dict[str, tuple[int, Quantization, Callable[[Quantization, Bytes], Quantized]]] = {
     "Q4_0": (18, Quantization(4, 32, 8), _legacy),
     "Q4_1": (20, Quantization(4, 32), _legacy),
@@ -74,6 +81,7 @@ _EXACT: dict[str, tuple[int, Quantization, Callable[[Quantization, Bytes], Quant
     "Q4_K": (144, Quantization(4, 32), _q4_q5_k),
     "Q5_K": (176, Quantization(5, 32), _q4_q5_k),
     "Q6_K": (210, Quantization(6, 16, 32), _q6_k),
+    "MXFP4": (17, Quantization(5, 32, 16), _mxfp4),
 }
 """The bytes of a block, its type, and what unpacks it."""
 
@@ -87,14 +95,21 @@ def _unpack(type_name: str, packed: Bytes) -> Quantized:
 def _dequantize(stored: Stored, packed: Bytes) -> Floats:
     import gguf
 
-    try:
-        values: NDArray[Any] = gguf.dequantize(packed, gguf.GGMLQuantizationType[stored.type])
-    except NotImplementedError as error:
-        raise InputError(
-            f"The GGUF file {stored.file} has weights of type {stored.type}, which vlmchat does not read.",
-            "Choose a usual quantization, such as Q4_K_M.",
-        ) from error
+    values: NDArray[Any] = gguf.dequantize(packed, gguf.GGMLQuantizationType[stored.type])
     return values.astype(np.float32, copy=False)
+
+
+def _quantization(stored: Stored) -> Quantization:
+    """A rarer type gets the narrowest grid that adds far less error than it has already."""
+    if stored.type in _EXACT:
+        return _EXACT[stored.type][1]
+    return Quantization(5, 32, 16) if 8 * stored.row_bytes >= 4 * stored.shape[-1] else Quantization(4, 32, 8)
+
+
+def bits(stored: Stored) -> float:
+    """What an engine takes for each of its weights, with their scales."""
+    own = 8 * stored.row_bytes / stored.shape[-1]
+    return own if stored.type in _FLOATS else max(own, _quantization(stored).bits + 0.5)
 
 
 def tensor(stored: Stored) -> Tensor:
@@ -103,16 +118,10 @@ def tensor(stored: Stored) -> Tensor:
     if stored.type in _FLOATS:
         return Tensor.mapped(stored.file, stored.offset, _FLOATS[stored.type], stored.shape)
     packed = Tensor.mapped(stored.file, stored.offset, np.uint8, (*stored.shape[:-1], stored.row_bytes))
-    unpack: Callable[[Bytes], Data]
-    if stored.type in _EXACT:
-        kind, unpack = _EXACT[stored.type][1], partial(_unpack, stored.type)
-    else:
-        # The next size up adds far less error than the type has already.
-        kind = Quantization(5 if 8 * stored.row_bytes >= 4 * stored.shape[-1] else 4, 32)
-        unpack = partial(_dequantize, stored)
+    unpack = partial(_unpack, stored.type) if stored.type in _EXACT else partial(_dequantize, stored)
 
     def read(rows: Rows) -> Data:
         return unpack(np.asarray(packed.read(rows)))
 
-    whole = Tensor(stored.shape, read, kind)
+    whole = Tensor(stored.shape, read, _quantization(stored))
     return whole if len(stored.shape) > 1 else Tensor(stored.shape, lambda rows: whole.floats(ALL)[rows])

@@ -9,10 +9,12 @@ from vlmchat.families.gguf.header import MAGIC, Header, Stored, read_header
 from vlmchat.families.gguf.ollama import as_two_files
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"(?i)mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-")
+"""The other GGUF files of a repository: encoders, calibration data and draft models."""
 DESIGNS = {
     ("llama", "idefics3"): "idefics3",
-    ("qwen2", "internvl"): "internvl_chat",
-    ("qwen3", "internvl"): "internvl_chat",
+    ("llama", "mlp"): "llava",
+    **{(decoder, "internvl"): "internvl_chat" for decoder in ("qwen2", "qwen3", "internlm2", "phi3")},
     ("qwen2vl", "qwen2.5vl_merger"): "qwen2_5_vl",
     ("qwen3vl", "qwen3vl_merger"): "qwen3_vl",
     ("qwen3vlmoe", "qwen3vl_merger"): "qwen3_vl_moe",
@@ -22,7 +24,7 @@ DESIGNS = {
     ("gemma4", "gemma4v"): "gemma4",
 }
 """The `model_type` for llama.cpp's names of an architecture and a projector."""
-_READ = "As GGUF it reads SmolVLM, InternVL, Qwen2.5-VL, Qwen3-VL, Qwen3.5 and later, Gemma 3 and Gemma 4."
+_READ = "As GGUF it reads SmolVLM, LLaVA-1.5, InternVL, Qwen2.5-VL, Qwen3-VL, Qwen3.5 and later, Gemma 3 and Gemma 4."
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class Files:
 
     @property
     def projector(self) -> str:
-        return self.mmproj.text("clip.projector_type") or self.mmproj.text("clip.vision.projector_type")
+        """The oldest files name none, as LLaVA's was the only one."""
+        named = self.mmproj.text("clip.projector_type") or self.mmproj.text("clip.vision.projector_type")
+        return named or ("mlp" if self.mmproj.metadata.get("clip.has_llava_projector") else "")
 
     @property
     def model_type(self) -> str:
@@ -80,10 +84,10 @@ def _part(file: Path, number: int) -> Path:
 
 
 def _only_model(folder: Path) -> Path:
-    files = (file for file in _listed(folder) if not _is_mmproj(file) and not re.search("imatrix|^mtp-", file.name))
+    files = (file for file in _listed(folder) if not _NOT_A_MODEL.search(file.name))
     models = list(dict.fromkeys(_part(file, 1) for file in files))
     if not models:
-        raise InputError(f"{folder} holds an mmproj file, but no model.", "Put the model's own GGUF file beside it.")
+        raise InputError(f"{folder} holds GGUF files, but no model.", "Put the model's own GGUF file beside it.")
     if len(models) > 1:
         names = ", ".join(file.name for file in models)
         raise InputError(f"{folder} holds {len(models)} GGUF models: {names}.", "Name one of the files.")
@@ -110,6 +114,23 @@ def _parts(first: Path) -> tuple[Header, ...]:
     return parts
 
 
+def _llava_width(mmproj: Header) -> int:
+    """Later designs have the same type of projector, with more tiles, layers or norms. Its stated width is CLIP's."""
+    tiled = "clip.vision.image_grid_pinpoints" in mmproj.metadata or "model.image_newline" in mmproj.tensors
+    own = {name for name in mmproj.tensors if re.fullmatch(r"mm\..*weight|v\.(class_embd|post_ln\.weight)", name)}
+    taps = mmproj.all_numbers("clip.vision.feature_layer")
+    if tiled or own != {"mm.0.weight", "mm.2.weight", "v.class_embd"} or len(taps) > 1:
+        design = "LLaVA-1.6, with its tiles" if tiled else "a relative of LLaVA"
+        raise InputError(f"{mmproj.file} is for {design}, which vlmchat does not read.", _READ)
+    return mmproj.tensors["mm.2.weight"].shape[0]
+
+
+def _release(header: Header) -> str:
+    """Such as `3.5`. Qwen's releases have the same sizes, but each has an encoder of its own."""
+    found = re.findall(r"(?i)qwen[ _-]?(\d\.\d)(?!b)", header.text("general.name"))
+    return found[0] if len(found) == 1 else ""
+
+
 def _check(files: Files) -> None:
     """Raises unless the mmproj is one for this model."""
     model, mmproj, architecture = files.model, files.mmproj, files.architecture
@@ -119,7 +140,8 @@ def _check(files: Files) -> None:
         raise InputError(
             f"{mmproj.file} has a projector of type {files.projector}, which vlmchat does not read.", _READ
         )
-    width, given = model.count(f"{architecture}.embedding_length"), mmproj.count("clip.vision.projection_dim")
+    given = _llava_width(mmproj) if files.projector == "mlp" else mmproj.count("clip.vision.projection_dim")
+    width, releases = model.count(f"{architecture}.embedding_length"), (_release(mmproj), _release(model))
     taps = sum(bool(re.fullmatch(r"v\.deepstack\.\d+\.fc1\.weight", name)) for name in mmproj.tensors)
     if (architecture, files.projector) not in DESIGNS:
         problem = f"its projector is of type {files.projector}, and the model of type {architecture}"
@@ -127,6 +149,8 @@ def _check(files: Files) -> None:
         problem = f"it gives rows of {given} numbers, and the model takes {width}"
     elif taps != model.count(f"{architecture}.n_deepstack_layers", 0, least=0):
         problem = "it is for another generation of Qwen"
+    elif all(releases) and releases[0] != releases[1]:
+        problem = "it is for Qwen{}, and the model is Qwen{}".format(*releases)
     else:
         return
     raise InputError(

@@ -4,6 +4,7 @@ The `gguf` package's own reader takes many seconds over a vocabulary, and alloca
 """
 
 import mmap
+import re
 import struct
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,6 +19,8 @@ from vlmchat.errors import DamagedModelError, InputError
 MAGIC = b"GGUF"
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_READABLE = re.compile(r"F32|B?F16|Q[45]_[01]|Q8_0|Q[2-6]_K|IQ[1-4]_[A-Z]+|TQ[12]_0|MXFP4")
+"""NVFP4 is not among them, as it needs scales from tensors of their own."""
 _MOST_ENTRIES, _MOST_STRINGS, _MOST_BYTES = 2**16, 2**21, 2**28
 """Far beyond any published model, and few enough to read in a moment."""
 
@@ -141,9 +144,9 @@ def _parse(file: Path, data: mmap.mmap) -> Header:
     ]
     start = cursor.at + -cursor.at % header.count("general.alignment", 32)
     for name, sides, kind, offset in listed:
-        if kind not in types:
+        if not _READABLE.fullmatch(called := types.get(kind, (str(kind),))[0]):
             raise InputError(
-                f"The GGUF file {file} has weights of type {kind}, which vlmchat does not know.",
+                f"The GGUF file {file} has weights of type {called}, which vlmchat does not read.",
                 "Choose a usual quantization, such as Q4_K_M.",
             )
         (type_name, block, block_bytes), shape = types[kind], tuple(sides[::-1]) or (1,)

@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from math import isqrt
 
+from vlmchat.errors import InputError
 from vlmchat.families.checkpoint import Config
+from vlmchat.families.gguf.blocks import tensor
 from vlmchat.families.gguf.files import Files
 from vlmchat.families.gguf.header import Header
 
@@ -14,10 +16,22 @@ _QWEN = "<|image_pad|>", "<|im_end|>", "<|endoftext|>"
 _TOKENS = {
     "idefics3": ("<image>", "<end_of_utterance>"),
     "internvl_chat": ("<IMG_CONTEXT>", "<|im_end|>"),
+    "llava": ("<image>", "</s>", "<|end|>", "<|im_end|>"),
     "gemma3": ("<image_soft_token>", "<eos>", "<end_of_turn>"),
     "gemma4": ("<|image|>", "<eos>", "<turn|>", "<|tool_response>"),
 }
 """The token that stands for a picture, and those that end an answer."""
+QWEN_LETTERS = {"qwen2": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
+_SPLITTERS = ("gpt-2", "smollm", *QWEN_LETTERS)
+"""llama.cpp's names for the ways that a byte-level tokenizer cuts a text into words."""
+_VICUNA = r"""
+{%- for turn in messages %}
+{{- turn.role | upper ~ ': ' if turn.role != 'system' }}
+{%- for part in turn.content %}{{ '<image>\n' if part.type == 'image' else part.text }}{% endfor %}
+{{- eos_token if turn.role == 'assistant' else ' ' }}
+{%- endfor %}
+{{- 'ASSISTANT:' if add_generation_prompt }}"""
+"""LLaVA-1.5's files are older than chat templates."""
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "penalty_repeat": "repetition_penalty"}
 _NAMED = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 
@@ -35,9 +49,14 @@ def vocabulary(files: Files) -> Vocabulary:
         raise model.damaged("it has no tokenizer")
     tokens = tokens[: _shape(model, files, "token_embd.weight")[0]]
     types = model.numbers("tokenizer.ggml.token_type", len(tokens))
+    if b"<0x0A>" not in tokens and (splitter := model.text("tokenizer.ggml.pre")) not in _SPLITTERS:
+        raise InputError(
+            f"{model.file} has a tokenizer of the unknown kind {splitter!r}.", "Choose the model's original repository."
+        )
     if picture not in tokens:
-        # Gemma 3's lies past the end of its vocabulary. Its embedding is never used, so a spare token will do.
-        spares = (index for index in reversed(range(len(tokens))) if re.fullmatch(rb"<unused\d+>", tokens[index]))
+        # Gemma 3's and LLaVA's lie past the end of the vocabulary. Its embedding is never used, so a spare token will
+        # do, or a byte that no UTF-8 text has.
+        spares = (i for i in reversed(range(len(tokens))) if re.fullmatch(rb"<unused\d+>|<0xFF>", tokens[i]))
         if (spare := next(spares, None)) is None:
             raise model.damaged(f"its tokenizer has no {picture.decode()}, so it is not a vision model")
         tokens[spare], types[spare] = picture, CONTROL
@@ -55,6 +74,12 @@ def _blocks(header: Header, key: str, names: list[str], prefix: str) -> int:
     """The number that `key` gives, which must be that of the blocks with weights."""
     found = {name.removeprefix(prefix).partition(".")[0] for name in names if name.startswith(prefix)}
     return header.count(key, least=len(found), most=len(found))
+
+
+def _factors(files: Files, name: str, length: int) -> list[float]:
+    if _shape(files.model, files, name) != (length,):
+        raise files.model.damaged("its sizes are not those of its weights")
+    return list(tensor(files.model_tensors[name]).floats().tolist())
 
 
 def _gemma4(model: Header, layers: int) -> Config:
@@ -100,8 +125,16 @@ def _text_config(files: Files) -> Config:
         rope["factor"] = model.number(f"{kind}.rope.scaling.factor")
     if f"{kind}.rope.dimension_sections" in model.metadata:
         rope["mrope_section"] = model.numbers(f"{kind}.rope.dimension_sections", 3)
+    if "rope_factors_long.weight" in stored:
+        rope = {f"{x}_factor": _factors(files, f"rope_factors_{x}.weight", size // 2) for x in ("long", "short")}
+        rope["rope_type"] = "longrope"
+        rope["original_max_position_embeddings"] = count("rope.scaling.original_context_length")
+    elif "rope_freqs.weight" in stored and kind != "gemma4":
+        rope["rope_type"] = "llama3"
     text: Config = {
-        "model_type": kind if kind in ("llama", "qwen2", "qwen3") else f"{files.model_type}_text",
+        "model_type": "llama"
+        if files.model_type in ("idefics3", "llava", "internvl_chat")
+        else f"{files.model_type}_text",
         "vocab_size": stored["token_embd.weight"].shape[0],
         "hidden_size": width,
         "num_hidden_layers": layers,
@@ -134,6 +167,8 @@ def _text_config(files: Files) -> Config:
         }
     if kind.startswith("gemma"):
         text["sliding_window"] = count("attention.sliding_window")
+    if kind == "phi3":
+        text["sliding_window"] = count("attention.sliding_window", 0)
     if kind == "gemma3":  # the scale of its scores is not stored, and differs in the 27B alone
         text["query_pre_attn_scalar"] = width // heads if layers == 62 else size
     if kind == "gemma4":
@@ -181,9 +216,13 @@ def _vision(files: Files) -> tuple[Config, Config]:
     config: Config = {"vision_config": tower | {"image_size": side, "layer_norm_eps": eps}}
     if files.projector == "gemma3":
         return config | {"mm_tokens_per_image": (side // patch // count("projector.scale_factor", 4)) ** 2}, pictures
+    if files.projector == "mlp":  # the converter leaves out the layers after the one that is used
+        activation = "gelu" if mmproj.metadata.get("clip.use_gelu") else "quick_gelu"
+        config["vision_config"] |= {"hidden_act": activation}
+        return config | {"vision_feature_layer": -1}, pictures | {"size": side, "resample": 3}
     if files.projector == "internvl":
         config |= {
-            "template": "internvl2_5",
+            "template": "phi3-chat" if files.architecture == "phi3" else "internvl2_5",
             "ps_version": "v2",
             "downsample_ratio": 1 / count("projector.scale_factor"),
         }
@@ -214,9 +253,10 @@ def json_files(files: Files, words: Vocabulary) -> dict[str, Config]:
     }
     stated = {ours: model.metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
     sampling = {name: value for name, value in stated.items() if isinstance(value, int | float)}
+    template = model.text("tokenizer.chat_template") or (_VICUNA if files.model_type == "llava" else None)
     return {
         "config.json": config,
         "preprocessor_config.json": pictures,
-        "tokenizer_config.json": settings | {"chat_template": model.text("tokenizer.chat_template") or None},
+        "tokenizer_config.json": settings | {"chat_template": template},
         "generation_config.json": sampling and sampling | {"do_sample": True},
     }

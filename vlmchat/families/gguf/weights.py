@@ -46,6 +46,7 @@ _QWEN: Names = {
     **_in_blocks(_LAYERS, ssm_out="linear_attn.out_proj", ssm_a="linear_attn.A_log"),
     "blk.ssm_dt.bias": f"{_LAYERS}.#.linear_attn.dt_bias",
 }
+_PHI3 = _in_blocks(_LAYERS, attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj")
 _GEMMA: Names = {
     "per_layer_token_embd": f"{_BODY}.embed_tokens_per_layer",
     "per_layer_model_proj": f"{_BODY}.per_layer_model_projection",
@@ -80,6 +81,13 @@ _INTERN, _GEMMA4 = "vision_model.encoder.layers", "model.vision_tower.encoder.la
 _GEMMA4_LINEARS = _in_blocks(_GEMMA4, **_QKV, **_GATED, attn_out="self_attn.o_proj")
 _TOWERS: dict[str, Names] = {
     "idefics3": _siglip("model.vision_model") | {"mm.model.fc": "model.connector.modality_projection.proj"},
+    "mlp": {
+        **_siglip("vision_tower"),
+        "class_embd": "vision_tower.embeddings.class_embedding",
+        "pre_ln": "vision_tower.pre_layrnorm",
+        "mm.0": "multi_modal_projector.linear_1",
+        "mm.2": "multi_modal_projector.linear_2",
+    },
     "gemma3": {
         **_siglip("vision_tower.vision_model"),
         "mm.soft_emb_norm": "multi_modal_projector.mm_soft_emb_norm",
@@ -171,8 +179,9 @@ def _undo_qwen35(tensors: Tensors, text: Config) -> None:
 def _decoder(files: Files, text: Config) -> Tensors:
     kind, size = files.architecture, text["head_dim"]
     stored = {name: tensor(each) for name, each in files.model_tensors.items()}
-    tensors = _renamed(stored, _DECODER | (_GEMMA if kind.startswith("gemma") else _QWEN))
-    if kind == "llama":  # its RoPE pairs are neighbours
+    own = _GEMMA if kind.startswith("gemma") else _QWEN | _PHI3 if kind == "phi3" else _QWEN
+    tensors = _renamed(stored, _DECODER | own)
+    if kind in ("llama", "internlm2"):  # their RoPE pairs are neighbours
         _change(
             tensors,
             r"[qk]_proj\.(weight|bias)",
