@@ -34,6 +34,7 @@ NAMES = [
     "mmproj-BF16.gguf",
     "mmproj-F16.gguf",
     "mmproj-F32.gguf",
+    "dflash-Seer-4B-Q4_K_M.gguf",
 ]
 FILES = {name: noise(index, 5000) for index, name in enumerate(NAMES)}
 
@@ -47,6 +48,8 @@ def flat(*paths):
     [
         ("", [3]),
         (":q4_k_m", [3]),
+        (":latest", [3]),
+        (":Seer-4B-Q4_0.gguf", [6]),
         (":UD-Q4_K_M", [4]),
         (":Q5_K_XL", [5]),
         (":Q4_0", [6]),
@@ -78,6 +81,17 @@ def test_a_tag_that_names_no_whole_model_is_refused_before_any_download(hub, nam
     with pytest.raises(InputError, match=message):
         pull(f"{ID}:{tag}")
     assert not hub.fetched() and not cleanup.partial_downloads()
+
+
+def test_a_tag_may_stand_in_the_middle_of_a_name_as_in_googles():
+    names = ["gemma-4-E2B_q4_0-it.gguf", "gemma-4-E2B-it-mmproj.gguf"]
+    assert gguf.choose([*names, "gemma-4-E2B_q8_0-it.gguf"], "Q4_0", ID) == names
+
+
+@pytest.mark.parametrize(("end", "chosen"), [("blob/main/" + NAMES[4], [4]), (f"resolve/main/{NAMES[9]}?x=1", [8, 9])])
+def test_the_address_of_a_file_names_its_model(hub, end, chosen):
+    hub.publish(ID, FILES)
+    assert contents(pull(f"https://huggingface.co/{ID}/{end}").folder) == flat(*(NAMES[index] for index in chosen))
 
 
 def test_of_several_sizes_each_gets_its_own_projector():
@@ -164,6 +178,25 @@ def test_other_programs_vision_models_are_found_where_they_keep_them(tmp_path, m
     assert contents(store.find("ollama:seer").folder) == {"model.gguf": b"1", "mmproj.gguf": b"2"}
     with pytest.raises(InputError, match="LoRA adapter"):
         store.find("ollama:hf.co/acme/tuned:Q8_0")
+
+
+def test_a_newer_ollama_lists_one_manifest_for_each_runner(tmp_path):
+    root = Path(os.environ["OLLAMA_MODELS"])
+
+    def blob(content, kind=""):
+        content = content if isinstance(content, bytes) else json.dumps(content).encode()
+        write_folder(root / "blobs", {f"sha256-{(digest := hashlib.sha256(content).hexdigest())}": content})
+        return {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
+
+    folder = write_converted("smolvlm", tmp_path / "parts", split_max_tensors=8).parent
+    kinds = {file: "projector" if "mmproj" in file.name else "model" for file in sorted(folder.iterdir())}
+    own = blob({"layers": [blob(file.read_bytes(), kind) for file, kind in kinds.items()]})
+    listing = blob({"manifests": [{"digest": "sha256:" + "0" * 64, "runner": "mlx"}, own | {"runner": "ggml"}]})
+    link = write_folder(root / "manifests-v2/ollama.com/library/seer", {}) / "4b"
+    link.symlink_to("../../../../blobs/" + listing["digest"].replace(":", "-"))
+    put_in_ollama("registry.ollama.ai/library/seer/4b", model=b"older", projector=b"2")
+    assert {name: row["state"] for name, row in listed().items()} == {"ollama:seer:4b": "ready"}
+    assert contents(store.find("ollama:seer:4b").folder) == contents(folder)
 
 
 def test_one_model_is_the_same_by_every_way_of_naming_it(hub, tmp_path):

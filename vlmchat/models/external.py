@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vlmchat import files, paths
 from vlmchat.errors import InputError
@@ -16,6 +17,7 @@ from vlmchat.models import gguf
 PROGRAMS = {"lmstudio": "LM Studio", "ollama": "Ollama"}
 """By the prefix of their models' names."""
 _OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
+_OLLAMA_LIBRARY = re.compile(r"^(registry\.ollama\.ai|ollama\.com)/(library/)?")
 _LAYER = "application/vnd.ollama.image."
 
 
@@ -82,33 +84,47 @@ def _lm_studio() -> Iterator[External]:
             yield External(f"lmstudio:{folder.parent.name}/{Path(stem).name}", Path(splits[0]))
 
 
-def _ollama_model(root: Path, manifest: Path) -> External | None:
-    host, namespace, model, tag = manifest.parts[-4:]
-    name = "ollama:" + f"{host}/{namespace}/{model}:{tag}".removeprefix("registry.ollama.ai/").removeprefix("library/")
-    blobs = {
-        layer["mediaType"].removeprefix(_LAYER): root.absolute() / "blobs" / layer["digest"].replace(":", "-")
-        for layer in json.loads(manifest.read_bytes())["layers"]
-        if re.fullmatch("sha256:[0-9a-f]{64}", layer["digest"])
-    }
-    links = {"model.gguf": blobs["model"]}
-    if "projector" in blobs:
-        links["mmproj.gguf"] = blobs["projector"]
+def _blob(root: Path, reference: dict[str, Any]) -> Path:
+    if not re.fullmatch("sha256:[0-9a-f]{64}", digest := str(reference["digest"])):
+        raise ValueError(digest)
+    return root.absolute() / "blobs" / digest.replace(":", "-")
+
+
+def _variants(root: Path, manifest: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Itself, or of a list with one for each of Ollama's runners, those that were pulled. llama.cpp's is first."""
+    for each in sorted(manifest.get("manifests") or [manifest], key=lambda each: each.get("runner") != "llamacpp"):
+        with suppress(FileNotFoundError):
+            yield each if each.get("layers") else json.loads(_blob(root, each).read_bytes())
+
+
+def _ollama_model(root: Path, name: str, manifest: dict[str, Any]) -> External | None:
+    parts, projectors, adapters = (
+        [_blob(root, layer) for layer in manifest["layers"] if layer["mediaType"] == _LAYER + kind]
+        for kind in ("model", "projector", "adapter")
+    )
+    if not parts or not parts[0].exists():
+        return None
+    links = {f"model-{number:05}-of-{len(parts):05}.gguf": part for number, part in enumerate(parts, 1)}
+    links = links if parts[1:] else {"model.gguf": parts[0]}
+    if projectors:
+        links["mmproj.gguf"] = projectors[0]
     else:
-        with blobs["model"].open("rb") as file:  # its own dialect has the vision encoder inside, or it has none
+        with parts[0].open("rb") as file:  # its own dialect has the vision encoder inside, or it has none
             if b".vision.block_count" not in file.read(1 << 20):
                 return None
-    adapted = f"{name} has a LoRA adapter, which vlmchat does not apply." if "adapter" in blobs else ""
-    return External(name, blobs["model"], links, adapted)
+    adapted = f"{name} has a LoRA adapter, which vlmchat does not apply." if adapters else ""
+    return External(name, parts[0], links, adapted)
 
 
 def _ollama() -> Iterator[External]:
-    """`manifests/HOST/NAMESPACE/MODEL/TAG` names the blobs by their media type."""
+    """`manifests/HOST/NAMESPACE/MODEL/TAG` names the blobs by their media type. Since 0.40 it is `manifests-v2`."""
     named = os.environ.get("OLLAMA_MODELS")
-    for root in [Path(named)] if named else [Path.home() / ".ollama" / "models", _OLLAMA_SERVICE]:
-        for manifest in _glob(root / "manifests", "*/*/*/*"):
+    for root in [Path(named).expanduser()] if named else [Path.home() / ".ollama" / "models", _OLLAMA_SERVICE]:
+        for file in (*_glob(root / "manifests-v2", "*/*/*/*"), *_glob(root / "manifests", "*/*/*/*")):
+            name = "ollama:" + _OLLAMA_LIBRARY.sub("", "{}/{}/{}:{}".format(*file.parts[-4:]))
             with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-                if model := _ollama_model(root, manifest):
-                    yield model
+                variants = _variants(root, json.loads(file.read_bytes()))
+                yield from filter(None, (_ollama_model(root, name, each) for each in variants))
 
 
 def listed() -> list[External]:
@@ -124,5 +140,6 @@ def require(name: str) -> External:
     for each in known:
         if each.name.lower() in (name.lower(), f"{name.lower()}:latest"):
             return each
-    others = f"It has {', '.join(each.name for each in known)}." if known else "`vlmchat ls` lists those that it finds."
+    present = ", ".join(dict.fromkeys(each.name for each in known))
+    others = f"It has {present}." if present else "`vlmchat ls` lists those that it finds."
     raise InputError(f"{program(name)}'s store has no vision model {name.partition(':')[2]}.", others)

@@ -10,8 +10,8 @@ from vlmchat.errors import InputError
 DEFAULT_TAG = "Q4_K_M"
 """As in llama.cpp and Ollama."""
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})$")
-_TAG = re.compile(r"(?i)(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?F(?:16|32)|FP16|MXFP4\w*))$")
-_NOT_A_MODEL = re.compile(r"(?i)mmproj|imatrix|^mtp-|^\.")
+_TAG = re.compile(r"(?i)(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?F(?:16|32)|FP16|MXFP4\w*))(?![a-z0-9])")
+_NOT_A_MODEL = re.compile(r"(?i)mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-|^\.")
 _PROJECTOR_TYPES = ("F16", "BF16", "F32", "Q8_0")
 """The order of preference. Reading suffers from a rounded encoder, and it is the small part."""
 
@@ -39,15 +39,18 @@ def models(paths: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _tag(name: str) -> str:
-    match = _TAG.search(name)
-    return match[1].upper() if match else PurePosixPath(name).name
+    """Mostly it ends the name, but Google's is as in `gemma-4-E2B_q4_0-it`."""
+    name = PurePosixPath(name).name
+    return str([name, *map(str.upper, _TAG.findall(name))][-1])
 
 
 def _model(found: dict[str, list[str]], tag: str, repository: str) -> list[str]:
-    """A tag is any ending of the name. `Q4_K_M` takes `UD-Q4_K_M` only where there is no plain one."""
+    """A tag is also any ending of the file's name. `Q4_K_M` takes `UD-Q4_K_M` only where there is no plain one."""
+    tag = "" if tag.lower() == "latest" else stem(tag) if is_gguf(tag) else tag
     wanted = (tag or DEFAULT_TAG).upper()
     ending = [name for name in found if re.search(rf"(?<![A-Z0-9_]){re.escape(wanted)}$", name.upper())]
     matches = [name for name in ending if _tag(name) == wanted] or ending
+    matches = matches or [name for name in found if _tag(name) == wanted]
     if not tag and len(found) == 1:
         matches = list(found)
     if len(matches) != 1:

@@ -16,6 +16,10 @@ from vlmchat.models import catalogue, gguf
 _WORD = r"\w(?:(?!--|\.\.)[\w.-]){0,95}(?<![.-])"
 _NAME = re.compile(rf"(?P<id>{_WORD}(?:/{_WORD}(?::{_WORD})?)?)(?:@(?P<revision>\w[\w./+-]{{0,59}}))?", re.ASCII)
 _PAGE = re.compile(r"^(?:https?://)?(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)(?:/tree/main)?/?$")
+_GGUF_PAGE = re.compile(
+    r"^(?:https?://)?(?:huggingface\.co|hf\.co)/([^/]+/[^/]+)/(?:blob|resolve)/main/(?:.*/)?(.+?)"
+    r"(?:-\d{5}-of-\d{5})?\.gguf(?:\?.*)?$"
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Reference:
 
 def reference(name: str) -> Reference | None:
     """`name` read as anything but a folder."""
-    match = _NAME.fullmatch(_PAGE.sub(r"\1", name.strip()))
+    match = _NAME.fullmatch(_PAGE.sub(r"\1", _GGUF_PAGE.sub(r"\1:\2", name.strip())))
     if not match:
         return None
     entry = catalogue.find(match["id"])
