@@ -23,8 +23,8 @@ def settle(monkeypatch):
         monkeypatch.setattr(machine, "gpus", lambda: [machine.Gpu(0, "H100", 80 << 30, 80 << 30, (9, 0), "580")] * gpus)
         for name in registry.ORDER:
             problem = None if name in installed.split() else f"{name} is not installed."
-            monkeypatch.setattr(registry.backend(name), "unavailable", lambda device, problem=problem: problem)
-            monkeypatch.setattr(registry.backend(name), "declines", lambda *_: None)
+            monkeypatch.setattr(type(registry.backend(name)), "unavailable", lambda *_, problem=problem: problem)
+            monkeypatch.setattr(type(registry.backend(name)), "declines", lambda *_: None)
         model = store.find(str(tiny_folder("llava")))
         made = plan(ModelOptions(model.name, **choice), model)
         return made.target, made.notices

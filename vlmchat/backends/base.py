@@ -23,6 +23,8 @@ class Backend(ABC):
     """Whether its runners can step, which schemas and log probabilities need."""
     auto_weights: ClassVar[tuple[Weights, ...]] = ("full",)
     """What `auto` may stand for, the most exact first. The first that fits the machine is taken."""
+    offloads: ClassVar[bool] = False
+    """Whether it leaves in RAM those quantized weights that the card cannot hold. `memory_needs` leaves none there."""
     auto_needs_check: ClassVar[bool] = False
     """Whether `auto` takes it only after `build --check`, so that it says nothing about a model yet to be fetched."""
     parameters_per_core: ClassVar[float] = 100e6

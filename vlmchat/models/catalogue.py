@@ -21,6 +21,15 @@ class Shape:
     vision_width: int
     quantized_bytes: int = 0
     """The size of weights that come quantized, which an engine keeps as they are."""
+    narrow: bool = False
+    """Whether some of those have under 8 bits. `4bit` then leaves the model as it is too."""
+    idle_parameters: int = 0
+    """Those of the experts that one token does not use."""
+    table_parameters: int = 0
+    """Those of per-layer embeddings, of which a token reads one row."""
+
+    def share(self, parameters: int) -> float:
+        return parameters / max(self.parameters, parameters, 1)
 
 
 @dataclass(frozen=True)

@@ -46,12 +46,14 @@ def decide(choice: ModelOptions, family: Family, failed: Mapping[Runtime, str] =
         if not problem:
             try:
                 weights = each.settle_weights(family, device, choice.weights)
-                if choice.weights == "auto" and len(each.auto_weights) > 1:
-                    weights = fit.assess(family, (name, device), "auto").weights
+                told: tuple[str, ...] = ()
+                if each.offloads or (choice.weights == "auto" and len(each.auto_weights) > 1):
+                    verdict = fit.assess(family, (name, device), choice.weights)
+                    weights, told = verdict.weights, (verdict.reason,) * verdict.offloads
             except InputError as error:
                 problem = str(error)
             else:
-                return Decision(name, device, weights, _remarks(reasons, failed, device))
+                return Decision(name, device, weights, (*_remarks(reasons, failed, device), *told))
         reasons[name, device] = problem
     if named:
         raise InputError(f"The {choice.backend} back end cannot be used.", " ".join(dict.fromkeys(reasons.values())))

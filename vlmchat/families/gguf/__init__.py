@@ -1,11 +1,13 @@
 """A GGUF model with its mmproj file, read as the Hugging Face checkpoint that it was converted from."""
 
+from collections import Counter
 from functools import cached_property
 from math import prod
 from pathlib import Path
 
 from vlmchat.errors import DamagedModelError, VlmchatError
 from vlmchat.families.checkpoint import Checkpoint, Config
+from vlmchat.families.gguf.blocks import bits
 from vlmchat.families.gguf.files import find_files, is_gguf
 from vlmchat.families.gguf.metadata import json_files, vocabulary
 from vlmchat.families.gguf.weights import weights
@@ -46,7 +48,10 @@ class GgufCheckpoint(Checkpoint):
     def _stored_tensors(self) -> dict[str, Tensor]:
         return weights(self.files, self.config)
 
-    def parameters(self) -> int:
-        """How many weights the files hold."""
-        headers = *self.files.parts, self.files.mmproj
-        return sum(prod(stored.shape) for header in headers for stored in header.tensors.values())
+    def weights_by_bits(self) -> Counter[float]:
+        """How many weights an engine holds at each width. A sound encoder's are of no use to it."""
+        counts: Counter[float] = Counter()
+        for name, stored in (self.files.model_tensors | self.files.mmproj.tensors).items():
+            if not name.startswith(("a.", "mm.a.")):
+                counts[bits(stored)] += prod(stored.shape)
+        return counts
