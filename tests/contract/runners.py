@@ -13,6 +13,7 @@ from vlmchat.request import ResolvedModel
 PORTED = ("internvl2", "internvl2_internlm", "phi3_v")
 CELLS = [
     *((name, backend) for name in TUNED for backend in ("onnx", "cuda")),
+    *((name, "cuda") for name in FEATURED),
     *((name, "cpu") for name in TUNED + FEATURED),
     *((name, "transformers") for name in TUNED + FEATURED + STAGED + NATIVE if name not in PORTED),
 ]

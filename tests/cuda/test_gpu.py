@@ -10,7 +10,7 @@ import pytest
 
 from tests.cuda.running import ON_GPU, asking, built, distance, loaded, logits, tokens
 from tests.drawing import sign
-from tests.tiny import TUNED, tiny_folder
+from tests.tiny import FEATURED, TUNED, tiny_folder
 from vlmchat.errors import VlmchatError
 from vlmchat.models import engines
 from vlmchat.request import Turn
@@ -29,7 +29,7 @@ def assert_agrees_with_the_cpu(loop, folder, engine):
 
 
 @pytest.mark.parametrize("weights", ["full", "8bit", "4bit"])
-@pytest.mark.parametrize("name", TUNED)
+@pytest.mark.parametrize("name", TUNED + FEATURED)
 def test_every_family_agrees_with_the_cpu(name, weights, tmp_path, monkeypatch):
     monkeypatch.setattr("vlmchat.backends.cuda.quantize_model._LARGE_TOWER", {8: 0, 4: 0})
     assert_agrees_with_the_cpu(built(tiny_folder(name), tmp_path, "cuda", weights), tiny_folder(name), tmp_path)

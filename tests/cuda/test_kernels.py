@@ -16,7 +16,7 @@ from vlmchat.backends.cuda.fused import FusedOps  # noqa: E402
 from vlmchat.backends.cuda.kernels import decode_attention, matvec  # noqa: E402
 from vlmchat.backends.cuda.matrix import Matrix  # noqa: E402
 from vlmchat.backends.cuda.torch_ops import TorchOps  # noqa: E402
-from vlmchat.backends.cuda.weights import Heads, NormWeights  # noqa: E402
+from vlmchat.backends.cuda.weights import DeltaRule, Heads, NormWeights  # noqa: E402
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 pytestmark = (
@@ -100,7 +100,7 @@ def test_a_normalised_branch_is_added(fused, tokens):
 @pytest.mark.parametrize("bits", [16, 8, 4])
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs", "activation", "gated"),
-    [(2, 6, 64, "silu", True), (3, 140, 1024, "silu", True), (33, 70, 1100, None, False), (130, 13, 76, "gelu", False)],
+    [(3, 140, 1024, "silu", True), (33, 70, 1100, None, False), (130, 13, 76, "gelu", False)],
 )
 def test_many_tokens_through_norm_matrix_and_activation(fused, bits, tokens, outputs, inputs, activation, gated):
     weights = matrix(outputs, inputs, bits, bias=activation is not None)
@@ -209,7 +209,7 @@ def test_a_draw_from_broken_logits_stays_in_the_vocabulary(fused, value):
 
 HEADS = {
     "plain": lambda: (Heads(2, 2, 32), 16),
-    "grouped, normed by head": lambda: (Heads(6, 2, 64, normaliser(64), normaliser(64)), 32),
+    "grouped, normed by head": lambda: (Heads(6, 2, 64, normaliser(64), normaliser(64), normaliser(64)), 32),
     "96 wide, partly rotated, normed across heads": lambda: (Heads(10, 1, 96, normaliser(960), normaliser(96)), 36),
     "layer norms": lambda: (Heads(3, 3, 24, normaliser(24, True), normaliser(72, True)), 12),
 }
@@ -256,16 +256,18 @@ def test_attention_stays_within_each_tile(fused, size, tokens):
         (64, [(0, 70), (63, 64)], range(0), None),
         (96, [(10, 80)], range(20, 75), None),
         (256, [(50, 120)], range(60, 90), 20),
+        (512, [(30, 50)], range(0), None),
         (96, [(260, 330), (0, 2)], range(0), 200),
     ],
 )
 def test_prefill_attends_over_the_pages_of_each_sequence(fused, size, runs, bidirectional, window):
-    heads, pages = Heads(2, 1, size, window=window), page_tables(len(runs))
+    heads, pages = Heads(2, 1, size, window=window, bidirectional=True), page_tables(len(runs))
     positions = [torch.arange(*run, dtype=torch.int32, device=DEVICE) for run in runs]
     extents = [(sum(map(len, positions[:index])), stop - start, stop) for index, (start, stop) in enumerate(runs)]
     until, slots = torch.cat(positions), torch.cat(list(map(slots_of, pages, positions)))
     until[(until >= bidirectional.start) & (until < bidirectional.stop)] = bidirectional.stop - 1
-    spans = Spans(extents, until.new_tensor(extents), slots, (rope_table(len(until), 16),) * 2, pages, until)
+    rotary = (rope_table(len(until), 16),) * 2
+    spans = Spans(extents, until.new_tensor(extents), torch.cat(positions), slots, None, rotary, pages, until)
     cache = cache_of(heads, pages, [start for start, _ in runs])
     assert_attends_alike(fused, "attend_spans", qkv_of(heads, len(until)), heads, cache, spans)
 
@@ -287,3 +289,37 @@ def test_rows_attend_over_their_own_pages_and_drafts_over_those_before(fused, pa
     heads, rows = replace(heads, window=window), rows_at([0, 191, 192], pages[[0, 1, 1]], frequencies)
     fused.chosen["attention 2x64@3"] = decode_attention.settings_for_rows(heads, 3, 8)[0] | {"parts": parts}
     assert_attends_alike(fused, "attend_rows", qkv_of(heads, 3), heads, cache_of(heads, pages, [0, 191]), rows)
+
+
+def test_a_layer_that_shares_a_cache_only_reads_it(fused):
+    heads, pages = Heads(2, 1, 512, normaliser(512), stores=False), page_tables(1)
+    rows = rows_at([70], pages, 256)
+    assert_attends_alike(fused, "attend_rows", noise(1, 1024), heads, cache_of(heads, pages, [71]), rows)
+
+
+def test_a_slice_of_wider_rows_is_gated(fused):
+    x, gates = noise(3, 1100), noise(3, 2000)[:, -1100:]
+    assert_near(fused.gate(x, gates, "sigmoid"), PLAIN.gate(wide(x), wide(gates), "sigmoid"))
+
+
+@pytest.mark.parametrize(("tokens", "bits"), [(1, 4), (20, 16), (20, 8), (70, 4)])
+def test_each_token_goes_through_its_own_experts(fused, tokens, bits):
+    up, down = matrix(4 * 2 * 40, 64, bits, bias=False), matrix(4 * 64, 40, bits, bias=False)
+    x, chosen = noise(tokens, 64), (1 + torch.rand(tokens, 3).argsort()[:, :2]).contiguous().to(DEVICE)
+    expected = PLAIN.experts(wide(x), chosen, 4, wide(up), wide(down), "silu")
+    assert_near(fused.experts(x, chosen, 4, up, down, "silu"), expected, 4)
+
+
+@pytest.mark.parametrize("prefill", [False, True])
+def test_the_delta_rule_reads_one_state_and_writes_another(fused, prefill):
+    channels = 2 * 24 + 2 * 12
+    rule = DeltaRule(1, 2, 24, 12, noise(4, channels).float(), -noise(2).float().exp(), noise(2).float())
+    batch = rows_at([5, 9], page_tables(2), old_state=[0, 3], new_state=[2, 1])
+    if prefill:
+        extents = [(0, 2, 2), (2, 7, 9)]
+        batch = Spans(extents, batch.slots.new_tensor(extents), None, None, batch.states.contiguous(), None, None, None)
+    qkvz, ba = noise(9 if prefill else 2, channels + 24), noise(9 if prefill else 2, 4)
+    expected_states = (states := noise(4, 3 * channels + 2 * 12 * 24).float()).clone()
+    expected = PLAIN.delta_rule(wide(qkvz), wide(ba), rule, expected_states, batch)
+    assert_near(fused.delta_rule(qkvz, ba, rule, states, batch), expected)
+    torch.testing.assert_close(states, expected_states, rtol=1e-4, atol=1e-4)

@@ -1,5 +1,6 @@
 """Quantized weights stay near the whole ones. `benchmarks.gpu.quality` measures how near on real weights."""
 
+import numpy as np
 import pytest
 
 from tests.cuda.running import asking, built, distance, logits
@@ -46,6 +47,18 @@ def test_a_quantized_model_with_a_large_tower_follows_the_whole_one(name, tmp_pa
     assert EngineFiles.open(tmp_path / "4bit").quantized[loop.runner.family.vision.blocks[0].mlp.up.modules[0]][1] == 4
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+def test_calibration_passes_through_recurrent_layers_experts_and_shared_caches(name, tmp_path):
+    loop = built(tiny_folder(name), tmp_path, weights="4bit")
+    planned = {linear.modules[0]: bits for linear, bits in quantize_model.plan(loop.runner.family, 4).items()}
+    assert {module: bits for module, (_, bits) in EngineFiles.open(tmp_path).quantized.items()} == planned
+    assert all(
+        getattr(layer.ffn, "router", None) is None or layer.ffn.router.bits == 16
+        for layer in loop.runner.decoder.layers
+    )
+    assert 4 in planned.values() and np.isfinite(logits(loop, asking())).all()
+
+
 def test_the_vocabulary_keeps_8_bits_and_a_small_tower_stays_whole():
     family = open_family(tiny_folder("llava"))
     plan = quantize_model.plan(family, 4)
@@ -58,5 +71,8 @@ def test_the_memory_limit_counts_the_bytes_that_are_loaded(weights, tmp_path, mo
     for bits in (8, 4):  # so that no row of this narrow model is padded
         monkeypatch.setitem(limits.GROUP, bits, 32)
     runner = built(tiny_folder("llava"), tmp_path, weights=weights).runner
-    loaded = [runner.decoder.head, *(m for x in runner.decoder.layers for m in (x.qkv, x.out, x.up, x.down))]
+    loaded = [
+        runner.decoder.head,
+        *(m for x in runner.decoder.layers for m in (x.mixer.qkv, x.mixer.out, x.ffn.up, x.ffn.down)),
+    ]
     assert limits.bytes_a_token(runner.family, weights, 0) == pytest.approx(sum(m.nbytes for m in loaded), rel=0.05)

@@ -68,18 +68,24 @@ def test_the_device_draws_what_the_host_would(loop, name, masked):
     assert len(run.tokens) == 10 and (not masked or allowed[run.tokens].all())
 
 
-def test_running_ahead_launches_each_step_once_and_changes_nothing(loop, monkeypatch):
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+def test_running_ahead_launches_each_step_once_and_changes_nothing(name, device, monkeypatch):
+    loop = small(device, name)
     launched, launch = [], loop.runner.steps.launch
     monkeypatch.setattr(loop.runner.steps, "launch", lambda rows: launched.append(rows[0].token) or launch(rows))
     monkeypatch.setattr(loop.runner, "draft_tokens", lambda sequences: 0)
     run = loop.run(Checked(loop, asking(), Sampling(70, temperature=1.0, top_k=50, seed=0)))
     assert launched == [run.tokens[0]] + [-1] * 68
-    assert_same(loop, run.logits, logits(small(loop.runner.target.device), asking(), run.tokens))
+    assert_same(loop, run.logits, logits(small(device, name), asking(), run.tokens))
 
 
-def test_many_clients_in_memory_for_half_each_get_their_own_logits(loop):
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+def test_many_clients_in_memory_for_half_each_get_their_own_logits(name, device):
+    loop = small(device, name)
     runner, random, count = loop.runner, np.random.default_rng(0), loop.runner.max_sequences
-    runner.pool.most_pages = max(count, 8)  # each needs two pages or three
+    runner.cache.pages.most_blocks = max(count, 8)  # each needs two pages or three
 
     def client(index):
         request = asking(f"{index % 5}", "a" + " cat" * int(random.integers(20, 60)))
@@ -88,29 +94,29 @@ def test_many_clients_in_memory_for_half_each_get_their_own_logits(loop):
         return Checked(loop, request, sampling, allowed, 3 if index % 4 == 1 else None)
 
     loop.run(*(clients := [client(index) for index in range(count)]))
-    alone = small(runner.target.device)
+    alone = small(device, name)
     for index, run in enumerate(clients):
         assert len(run.tokens) == (4 if index % 4 == 1 else run.sampling.limit)
         assert_same(loop, run.logits, logits(alone, run.request, run.tokens))
-    pool = runner.pool
-    assert len(pool.history) <= 1 + pool.most_pages
+    pages, states = runner.cache.pages, runner.cache.states
+    assert len(pages) <= pages.most_blocks
     loop.close()
-    assert pool.used_pages == 0
+    assert pages.used == states.used == 0
 
 
 def test_a_fork_shares_whole_pages_and_neither_side_sees_the_other(loop):
     runner, prompt, other = loop.runner, text(loop, 150), text(loop, 150)
     other.ids[70:] += 1
     expected, expected_other = (fed(loop, runner.new_state(), each, 150) for each in (prompt, other))
-    before, parent = runner.pool.used_pages, runner.new_state()
+    before, parent = runner.cache.pages.used, runner.new_state()
     fed(loop, parent, prompt, 140)
     child = parent.fork(130)
-    assert runner.pool.used_pages == before + 4
+    assert runner.cache.pages.used == before + 4
     parent.trim(70)  # into a shared page
     assert_same(loop, fed(loop, parent, other, 150), expected_other)
     assert_same(loop, fed(loop, child, prompt, 150), expected)
     parent.close(), child.close()
-    assert runner.pool.used_pages == before
+    assert runner.cache.pages.used == before
 
 
 def test_a_long_draft_is_verified_and_a_short_one_declined(loop):
@@ -145,7 +151,7 @@ def test_the_context_is_what_fits_the_card(monkeypatch):
     full = small("cpu", context_tokens=32768).runner
     monkeypatch.setattr(runner, "_SHORTEST_CONTEXT", 128)
     page_bytes, working = (
-        sum(cache[0].nbytes for cache in full.pool.caches),
+        sum(cache[0].nbytes for index, cache in full.cache.layers.items() if index >= 0),
         budget.working_bytes(full.family, full.target),
     )
     monkeypatch.setattr(runner, "free_bytes", lambda device: working + 4 * page_bytes)

@@ -12,6 +12,7 @@ from vlmchat.backends.cuda.support import OLDEST, without_kernels
 from vlmchat.backends.runner import Runner
 from vlmchat.events import Report
 from vlmchat.families.base import Family, SpecFamily
+from vlmchat.families.spec import Feature
 from vlmchat.models import engines
 from vlmchat.models.catalogue import Shape
 from vlmchat.request import ResolvedModel, Weights
@@ -37,7 +38,7 @@ class CudaBackend(Backend):
         return None
 
     def unsupported(self, family: Family) -> str | None:
-        return family.unsupported_by(features=())
+        return family.unsupported_by(features=tuple(Feature))
 
     def memory_needs(self, shape: Shape, device: str, weights: Weights, cards: int = 1) -> memory.Needs:
         return budget.needs(shape, device, weights)

@@ -15,7 +15,7 @@ PAGE = 64
 """Tokens in a page. The attention kernels' blocks divide it, so that none straddles two pages."""
 FEW = 64
 """The largest top-k that is drawn without sorting the vocabulary."""
-_INTEGERS = ("token", "position", "slot", "prompt_length", "top_k")
+_INTEGERS = ("token", "position", "slot", "prompt_length", "top_k", "old_state", "new_state")
 _FLOATS = ("temperature", "top_p", "uniform", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _HEADER = 16
 
@@ -47,10 +47,11 @@ class RowFormat:
     def rows(self, records: Tensor, span: int) -> "Rows":
         """Views of `records`, which is `[rows, width]` int32."""
         floats = records.view(torch.float32)
-        _, positions, slots, prompt_lengths, top_k = records[:, : len(_INTEGERS)].unbind(1)
+        _, positions, slots, prompt_lengths, top_k = records[:, :5].unbind(1)
         draw, penalties = floats[:, len(_INTEGERS) :][:, : len(_FLOATS)].chunk(2, 1)
         rotary, pages = self.tables(floats[:, self.rotary]), records[:, self.rotary.stop :]
-        return Rows(records, positions, slots, rotary, pages, span, prompt_lengths, top_k, draw, penalties)
+        states = records[:, 5:7]
+        return Rows(records, positions, slots, states, rotary, pages, span, prompt_lengths, top_k, draw, penalties)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,8 @@ class Rows:
     """Their first column is the token. There, `-1 - n` stands for the one that row n of the step before drew."""
     positions: Tensor
     slots: Tensor
+    states: Tensor
+    """Each row's recurrent state before the step, and where the one after it goes."""
     rotary: tuple[Tensor, Tensor]
     pages: Tensor
     """Each row's page table."""
@@ -81,9 +84,12 @@ class Spans:
     extents: list[tuple[int, int, int]]
     """Each run's first row, its number of tokens, and the length of its sequence."""
     device_extents: Tensor
+    positions: Tensor
     slots: Tensor
+    states: Tensor
+    """As in `Rows`, for each run."""
     rotary: tuple[Tensor, Tensor]
     pages: Tensor
     """Each run's page table."""
     attend_until: Tensor
-    """The last cache position that each token sees."""
+    """The last cache position that each token sees in a bidirectional layer."""

@@ -12,7 +12,7 @@ import torch
 from vlmchat.backends.cuda.batch import RowFormat
 from vlmchat.backends.cuda.decoder import Decoder
 from vlmchat.backends.cuda.device import Fence, Graph
-from vlmchat.backends.cuda.kv_cache import PagePool
+from vlmchat.backends.cuda.kv_cache import Cache
 from vlmchat.backends.cuda.sampling import PADDING, DeviceLogits, DeviceSampler, Draws, Mode, Row, write_records
 
 
@@ -30,10 +30,10 @@ class _Buffers:
 
 
 class DecodeSteps:
-    def __init__(self, decoder: Decoder, pool: PagePool, row_format: RowFormat, sampler: DeviceSampler) -> None:
+    def __init__(self, decoder: Decoder, cache: Cache, row_format: RowFormat, sampler: DeviceSampler) -> None:
         self._decoder = decoder
         self._ops = decoder.ops
-        self._pool = pool
+        self._cache = cache
         self._format = row_format
         self._sampler = sampler
         self._buffers = _Buffers(decoder, row_format), _Buffers(decoder, row_format)
@@ -43,7 +43,7 @@ class DecodeSteps:
         self._memory_pool = None
         self._ahead: tuple[Draws, Draws] | None = None
         """The step that was given out last, and the one that was launched from its draws."""
-        pool.before_moving = self.forget_graphs
+        cache.pages.before_moving = cache.states.before_moving = self.forget_graphs
 
     def forget_graphs(self) -> None:
         for buffers in self._buffers:
@@ -74,10 +74,10 @@ class DecodeSteps:
     def _run_ahead(self, draws: Draws, indices: Sequence[int]) -> None:
         rows = []
         for index in indices:
-            state, prompt, position, _, sampler = draws.rows[index]
-            row = Row.of(state, prompt, position + 1, -1 - index, sampler)
-            if row.sampler and row.position < self._pool.context_tokens:  # otherwise its answer ends here
-                if not state.reserve(row.position + 1, grow=False):
+            state, prompt, position, _, sampler, _ = draws.rows[index]
+            row = Row.of(state, prompt, position + 1, -1 - index, sampler, ahead=True)
+            if row.sampler and row.position < self._cache.context_tokens:  # otherwise its answer ends here
+                if not state.reserve_ahead():
                     return
                 rows.append(row)
         if rows:
@@ -111,6 +111,6 @@ class DecodeSteps:
     def _compute(self, turn: int, count: int, span: int, mode: Mode) -> None:
         own, other = self._buffers[turn], self._buffers[1 - turn]
         rows, logits = self._format.rows(own.records[:count], span), own.logits[:count]
-        tokens = self._ops.start_rows(rows, own.staged[:count], other.drawn, self._pool.history)
-        self._decoder.score(logits, self._decoder.decode(tokens, self._pool.caches, rows))
+        tokens = self._ops.start_rows(rows, own.staged[:count], other.drawn, self._cache.history)
+        self._decoder.score(logits, self._decoder(tokens, rows, self._cache.layers))
         self._sampler.draw(own.drawn[:count], logits, rows, mode)

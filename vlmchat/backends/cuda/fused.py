@@ -13,6 +13,7 @@ from vlmchat.backends.cuda.kernels import (
     Setting,
     attention,
     decode_attention,
+    delta_rule,
     matmul,
     matvec,
     resize,
@@ -21,8 +22,8 @@ from vlmchat.backends.cuda.kernels import (
 )
 from vlmchat.backends.cuda.kernels.rope import rope
 from vlmchat.backends.cuda.matrix import FULL, Matrix
-from vlmchat.backends.cuda.torch_ops import TorchOps
-from vlmchat.backends.cuda.weights import Heads, NormWeights
+from vlmchat.backends.cuda.torch_ops import Gating, TorchOps
+from vlmchat.backends.cuda.weights import DeltaRule, Heads, NormWeights
 from vlmchat.families.spec import Activation
 
 Launch = Callable[[Setting], None]
@@ -30,8 +31,8 @@ Uses = dict[str, tuple[list[Setting], list[Launch]]]
 
 
 def _layer_normed(heads: Heads) -> bool:
-    """The kernels know only RMS norms of q and k."""
-    return bool((heads.q_norm and heads.q_norm.centred) or (heads.k_norm and heads.k_norm.centred))
+    """The kernels know only RMS norms of q, k and v."""
+    return any(norm and norm.centred for norm in (heads.q_norm, heads.k_norm, heads.v_norm))
 
 
 class FusedOps(TorchOps):
@@ -78,10 +79,6 @@ class FusedOps(TorchOps):
         add: bool = False,
     ) -> None:
         use, tokens = f"{matrix.outputs}x{matrix.inputs}/{matrix.bits}", x.shape[0]
-        if tokens == 2 and self.most_rows and matrix.bits != FULL:  # reading it twice is quicker than the tensor cores
-            for own, row in zip(y.split(1), x.split(1), strict=True):
-                self._project(own, row, matrix, norm, activation, gated, add)
-            return
         alone = tokens == 1 and self.most_rows
         if norm and (norm.centred or not alone):
             x, norm = self.norm(x, norm), None
@@ -102,7 +99,7 @@ class FusedOps(TorchOps):
         )
 
     def norm(self, x: Tensor, norm: NormWeights) -> Tensor:
-        if norm.centred or not x.is_contiguous():
+        if norm.centred or not x.is_contiguous() or not self.most_rows:
             return super().norm(x, norm)
         rowwise.rms_norm(y := torch.empty_like(x), x, norm, False, self.overlap)
         return y
@@ -144,11 +141,34 @@ class FusedOps(TorchOps):
         else:
             super().score(logits, x, head, norm)
 
+    def gate(self, x: Tensor, gates: Tensor, activation: Gating) -> Tensor:
+        return rowwise.gate(x, gates, activation, self.overlap)
+
+    def experts(
+        self, x: Tensor, chosen: Tensor, count: int, up: Matrix, down: Matrix, activation: Activation
+    ) -> Tensor:
+        """While few tokens share an expert, each is multiplied by itself. Otherwise they are sorted by expert."""
+        middle, y = (x.new_empty(chosen.numel(), width) for width in (down.inputs, x.shape[1]))
+        products = (middle, x, up, activation), (y, middle, down, None)
+        if chosen.numel() <= count // 2:
+            for out, inputs, matrix, own in products:
+                matvec.expert_matvec(out, inputs, matrix, count, chosen, own, matvec.settings(matrix)[0])
+        else:
+            experts, order = chosen.flatten().sort(stable=True)
+            routes = matmul.Routes(order, torch.searchsorted(experts, self._arange(count), right=True), len(x))
+            for out, inputs, matrix, own in products:
+                (setting,) = matmul.settings(matrix, 16 if len(x) <= self.most_rows else 64, self._multiprocessors)
+                matmul.matmul(out, inputs, matrix, own, bool(own), False, self._scratch, False, setting, routes)
+        return y.view(*chosen.shape, -1)
+
+    def delta_rule(self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cache: Tensor, batch: Rows | Spans) -> Tensor:
+        return delta_rule.delta_rule(qkvz, ba, rule, cache, batch, self.overlap)
+
     def rope(self, qkv: Tensor, heads: Heads, rotary: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        if _layer_normed(heads) or (rotary is None and not heads.q_norm and not heads.k_norm):
+        if _layer_normed(heads) or (rotary is None and not (heads.q_norm or heads.k_norm or heads.v_norm)):
             return super().rope(qkv, heads, rotary)
-        k = qkv.new_empty(qkv.shape[0], heads.keys * heads.size)
-        return rope(qkv, heads, rotary, k, None, False), k, qkv[:, -k.shape[1] :]
+        k, v = (kv := qkv.new_empty(qkv.shape[0], 2 * heads.keys * heads.size)).chunk(2, 1)
+        return rope(qkv, heads, rotary, kv, None, False), k, v
 
     def store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Rows | Spans) -> Tensor:
         if _layer_normed(heads):
@@ -168,7 +188,7 @@ class FusedOps(TorchOps):
     def attend_rows(self, qkv: Tensor, heads: Heads, cache: Tensor, rows: Rows) -> Tensor:
         count, use = qkv.shape[0], f"attention {heads.keys}x{heads.size}"
         y = qkv.new_empty(count, heads.queries * heads.size)
-        if count == 1 and not _layer_normed(heads):
+        if count == 1 and heads.stores and heads.size <= 256 and not _layer_normed(heads):
             launch = partial(decode_attention.attend_one, y, qkv, heads, cache, rows, self.overlap)
             self._tuned(use, decode_attention.settings_for_one, launch)
         else:

@@ -1,45 +1,156 @@
-"""The transformer layer that encoder and decoder share."""
+"""The layers that encoder and decoder share, with their weights on the device. `families/spec.py` gives the maths.
+
+Each adds its branch to `x`, which is `[tokens, width]`. Any layer scale is multiplied into the branch's last matrix.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from vlmchat.backends.cuda.batch import Rows, Spans
 from vlmchat.backends.cuda.budget import MLP_VALUES
 from vlmchat.backends.cuda.matrix import Matrix
 from vlmchat.backends.cuda.torch_ops import TorchOps
-from vlmchat.backends.cuda.weights import Heads, NormWeights
+from vlmchat.backends.cuda.weights import DeltaRule, Heads, NormWeights
 from vlmchat.families.spec import Activation
 
 
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """A `Block`, with any layer scale multiplied into `out` and `down`."""
+def _linear(
+    ops: TorchOps,
+    x: Tensor,
+    matrix: Matrix,
+    norm: NormWeights | None = None,
+    activation: Activation | None = None,
+    gated: bool = False,
+) -> Tensor:
+    """`ops.linear`, also for the clipped matrices of Gemma 4's encoder."""
+    if not (clamps := matrix.clamps):
+        return ops.linear(x, matrix, norm, activation, gated)
+    x, y = ops.norm(x, norm) if norm else x, None
+    for low, high, outputs in clamps.inputs:
+        product = ops.linear(x.clamp(low, high), matrix)
+        y = product if y is None else product.where(outputs, y)
+    assert y is not None
+    y.clamp_(clamps.lowest, clamps.highest)
+    return ops.activate(y, activation, gated) if activation else y
 
-    attention_norm: NormWeights
+
+def _add(ops: TorchOps, total: Tensor, x: Tensor, matrix: Matrix, norm: NormWeights | None) -> None:
+    if norm:
+        ops.add_norm(total, _linear(ops, x, matrix), norm)
+    elif matrix.clamps:
+        total += _linear(ops, x, matrix)
+    else:
+        ops.add_linear(total, x, matrix)
+
+
+def _slices(x: Tensor, middle: int) -> tuple[Tensor, ...]:
+    slices: tuple[Tensor, ...] = x.split(max(MLP_VALUES // middle // 128, 1) * 128)
+    return slices
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionLayer:
+    norm: NormWeights
     qkv: Matrix
     heads: Heads
+    gated: bool
     out: Matrix
-    mlp_norm: NormWeights
+    out_norm: NormWeights | None
+
+    def __call__(self, ops: TorchOps, x: Tensor, attend: Callable[[Tensor, Heads], Tensor]) -> None:
+        qkv = _linear(ops, x, self.qkv, self.norm)
+        mixed = attend(qkv, self.heads)
+        if self.gated:
+            mixed = ops.gate(mixed, qkv[:, -mixed.shape[1] :], "sigmoid")
+        _add(ops, x, mixed, self.out, self.out_norm)
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaNetLayer:
+    norm: NormWeights
+    qkvz: Matrix
+    ba: Matrix
+    rule: DeltaRule
+    head_norm: NormWeights
+    out: Matrix
+
+    def __call__(self, ops: TorchOps, x: Tensor, states: Tensor, batch: Rows | Spans) -> None:
+        qkvz, ba = (ops.linear(x, matrix, self.norm) for matrix in (self.qkvz, self.ba))
+        mixed = ops.delta_rule(qkvz, ba, self.rule, states, batch)
+        normed = ops.norm(mixed.view(-1, self.rule.value_size), self.head_norm).view(mixed.shape)
+        ops.add_linear(x, ops.gate(normed, qkvz[:, -mixed.shape[1] :], "silu"), self.out)
+
+
+@dataclass(frozen=True, eq=False)
+class MlpLayer:
+    norm: NormWeights
     up: Matrix
     """When gated, gates and values alternate, so that one program computes both of a pair."""
     down: Matrix
     activation: Activation
     gated: bool
     out_norm: NormWeights | None
-    down_norm: NormWeights | None
 
-    def __call__(self, ops: TorchOps, x: Tensor, attend: Callable[[Tensor, Heads], Tensor]) -> None:
-        """Add both branches to `x`, which is `[tokens, width]`."""
-        mixed = attend(ops.linear(x, self.qkv, self.attention_norm), self.heads)
-        _add(ops, x, mixed, self.out, self.out_norm)
-        for rows in x.split(max(MLP_VALUES // self.up.outputs // 128, 1) * 128):
-            middle = ops.linear(rows, self.up, self.mlp_norm, self.activation, self.gated)
-            _add(ops, rows, middle, self.down, self.down_norm)
+    def middle(self, ops: TorchOps, x: Tensor) -> Tensor:
+        return _linear(ops, x, self.up, self.norm, self.activation, self.gated)
+
+    def __call__(self, ops: TorchOps, x: Tensor) -> None:
+        for rows in _slices(x, self.up.outputs):
+            _add(ops, rows, self.middle(ops, rows), self.down, self.out_norm)
 
 
-def _add(ops: TorchOps, total: Tensor, x: Tensor, matrix: Matrix, norm: NormWeights | None) -> None:
-    if norm:
-        ops.add_norm(total, ops.linear(x, matrix), norm)
-    else:
-        ops.add_linear(total, x, matrix)
+@dataclass(frozen=True, eq=False)
+class ExpertsLayer:
+    norm: NormWeights
+    router_norm: NormWeights
+    router: Matrix
+    up: Matrix
+    down: Matrix
+    activation: Activation
+    top_k: int
+    expert_scale: Tensor | None
+    routed_norm: NormWeights | None
+    shared: MlpLayer | None
+    shared_gate: Matrix | None
+    out_norm: NormWeights | None
+
+    def __call__(self, ops: TorchOps, x: Tensor) -> None:
+        for rows in _slices(x, self.top_k * x.shape[1]):
+            y = self._routed(ops, rows)
+            if self.shared:
+                y += self._shared(ops, rows, self.shared)
+            rows += ops.norm(y, self.out_norm) if self.out_norm else y
+
+    def _routed(self, ops: TorchOps, x: Tensor) -> Tensor:
+        scores, chosen = ops.linear(x, self.router, self.router_norm).topk(self.top_k, sorted=False)
+        shares = scores.softmax(1) if self.expert_scale is None else scores.softmax(1) * self.expert_scale[chosen]
+        outputs = ops.experts(ops.norm(x, self.norm), chosen, self.router.outputs, self.up, self.down, self.activation)
+        routed = torch.bmm(shares[:, None], outputs)[:, 0]
+        return ops.norm(routed, self.routed_norm) if self.routed_norm else routed
+
+    def _shared(self, ops: TorchOps, x: Tensor, shared: MlpLayer) -> Tensor:
+        y = ops.linear(shared.middle(ops, x), shared.down)
+        y = ops.norm(y, shared.out_norm) if shared.out_norm else y
+        return y * ops.linear(x, self.shared_gate, self.norm).sigmoid() if self.shared_gate else y
+
+
+@dataclass(frozen=True, eq=False)
+class PerLayerInputLayer:
+    gate: Matrix
+    out: Matrix
+    activation: Activation
+    out_norm: NormWeights
+
+    def __call__(self, ops: TorchOps, x: Tensor, own: Tensor) -> None:
+        _add(ops, x, ops.gate(own, ops.linear(x, self.gate), self.activation), self.out, self.out_norm)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    mixer: AttentionLayer | DeltaNetLayer
+    ffn: MlpLayer | ExpertsLayer
+    per_layer: PerLayerInputLayer | None
+    scale: Tensor | None

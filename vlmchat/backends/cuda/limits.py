@@ -9,17 +9,22 @@ from vlmchat.backends.cuda.matrix import FULL, GROUP
 from vlmchat.backends.cuda.quantize_model import plan
 from vlmchat.errors import VlmchatError
 from vlmchat.families.base import SpecFamily
+from vlmchat.families.spec import Experts
 
 _PROBE_BYTES, _LEAST_PROBE_BYTES = 2**32, 2**28  # the least is still far more than an L2 cache holds
 _COPIES = 10
 
 
 def bytes_a_token(family: SpecFamily, weights: str, context_tokens: int) -> float:
-    """The decoder's matrices with their scales, and what it sees of the cache."""
+    """The matrices that a token passes through, with their scales, and what it sees of the cache."""
     spec = family.decoder
     chosen = {} if weights == "full" else plan(family, int(weights.removesuffix("bit")))
     widths = {FULL: 2} | {bits: bits / 8 + 4 / group for bits, group in GROUP.items()}
     sizes = [family.checkpoint.count(each) * widths[chosen.get(each, FULL)] for each in (*spec.linears, spec.head)]
+    for block in spec.blocks:
+        if isinstance(ffn := block.ffn, Experts):
+            stored = sum(family.checkpoint.count(each) * widths[chosen.get(each, FULL)] for each in (ffn.up, ffn.down))
+            sizes.append(-stored * (1 - ffn.top_k / ffn.count))
     return sum(sizes) + 2 * spec.seen_values(context_tokens)
 
 

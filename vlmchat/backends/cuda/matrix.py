@@ -18,6 +18,16 @@ GROUP = {8: 128, 4: 64}
 
 
 @dataclass(frozen=True, eq=False)
+class Clamps:
+    """The bounds to which a matrix's inputs are clipped, and then its outputs."""
+
+    inputs: list[tuple[float, float, Tensor]]
+    """Each pair of bounds, with a mask of the outputs that it applies to."""
+    lowest: Tensor
+    highest: Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class Matrix:
     values: Tensor
     """`[outputs, inputs]` floats, or `[outputs, words]` int32."""
@@ -26,6 +36,7 @@ class Matrix:
     bits: int = FULL
     scales: Tensor | None = None
     """`[outputs, groups]` int32: a group's scale and minimum as two bfloat16, so that one load fetches both."""
+    clamps: Clamps | None = None
 
     @property
     def outputs(self) -> int:

@@ -10,17 +10,16 @@ from torch import Tensor
 
 from vlmchat.backends import memory
 from vlmchat.backends.cuda import budget
-from vlmchat.backends.cuda.batch import PAGE
 from vlmchat.backends.cuda.decode import DecodeSteps
 from vlmchat.backends.cuda.decoder import Decoder, row_format
 from vlmchat.backends.cuda.device import Fence, free_bytes, out_of_memory, upload
 from vlmchat.backends.cuda.encoder import Encoder
 from vlmchat.backends.cuda.engine_files import EngineFiles
-from vlmchat.backends.cuda.kv_cache import PagedState, PagePool, page_bytes, pages_for
+from vlmchat.backends.cuda.kv_cache import Cache, PagedState, fitting_tokens, pages_for
 from vlmchat.backends.cuda.loader import Loader
 from vlmchat.backends.cuda.ops import open_ops
 from vlmchat.backends.cuda.pixels import Tile
-from vlmchat.backends.cuda.prefill import CudaChunk, embed, spans_of
+from vlmchat.backends.cuda.prefill import CudaChunk, spans_of, tokens_of
 from vlmchat.backends.cuda.sampling import DeviceLogits, DeviceSampler, Draws, Row
 from vlmchat.backends.runner import StepRunner
 from vlmchat.errors import VlmchatError
@@ -62,23 +61,25 @@ class CudaRunner(StepRunner[PagedState, Tensor]):
     def _load(self, loader: Loader, most_tokens: int) -> bool:
         self.encoder = Encoder(self.family, loader)
         self.decoder = Decoder(self.family.decoder, loader)
-        heads, working = [layer.heads for layer in self.decoder.layers], budget.working_bytes(self.family, self.target)
-        fitting = ((free_bytes(self.ops.device) - working) // page_bytes(self.ops, heads) - 1) * PAGE
+        working = budget.working_bytes(self.family, self.target)
+        fitting = fitting_tokens(self.ops, self.family.decoder, free_bytes(self.ops.device) - working)
         wanted = min(self.family.context_tokens, most_tokens)
         self.context_tokens = min(wanted, fitting)
         if self.context_tokens < min(wanted, _SHORTEST_CONTEXT):
             return False
-        self.pool = PagePool(self.ops, heads, self.context_tokens, working + budget.LEFT_TO_OTHERS_BYTES)
+        self.cache = Cache(self.ops, self.family.decoder, self.context_tokens, working + budget.LEFT_TO_OTHERS_BYTES)
+        self.recurrent = self.cache.recurrent
         self._format = row_format(self.family.decoder, pages_for(self.context_tokens))
-        self._sampler = DeviceSampler(self.ops, self.pool, self._format)
-        self.steps = DecodeSteps(self.decoder, self.pool, self._format, self._sampler)
+        self._sampler = DeviceSampler(self.ops, self.cache, self._format)
+        self.steps = DecodeSteps(self.decoder, self.cache, self._format, self._sampler)
         return True
 
     def close(self) -> None:
         Fence(self.ops.device).record().wait()  # a step may still be running ahead
-        if pool := vars(self).get("pool"):
-            pool.close()
-        for name in ("steps", "_sampler", "pool", "decoder", "encoder"):
+        if cache := vars(self).get("cache"):
+            cache.pages.close()
+            cache.states.close()
+        for name in ("steps", "_sampler", "cache", "decoder", "encoder"):
             vars(self).pop(name, None)
         torch.cuda.empty_cache()
 
@@ -101,13 +102,13 @@ class CudaRunner(StepRunner[PagedState, Tensor]):
         return self._guarded("for this picture", lambda: self.encoder.join(slot, features))
 
     def new_state(self) -> PagedState:
-        return PagedState(self.pool)
+        return self.cache.new_state()
 
     def draft_tokens(self, sequences: int) -> int:
-        """With quantized weights, a step of several rows takes as long as three of one, so drafts would not pay."""
-        if self.target.weights != "full":
-            return 0
-        return min(max(min(_DRAFT_ROWS, self.ops.most_rows) // sequences - 1, 0), _LONGEST_DRAFT)
+        """A recurrent state cannot go back to the middle of a draft."""
+        return (
+            0 if self.recurrent else min(max(min(_DRAFT_ROWS, self.ops.most_rows) // sequences - 1, 0), _LONGEST_DRAFT)
+        )
 
     def step(self, chunks: Sequence[CudaChunk]) -> list[list[DeviceLogits]]:
         return self._guarded("for this request", lambda: self._step(chunks))
@@ -120,7 +121,9 @@ class CudaRunner(StepRunner[PagedState, Tensor]):
             each for each in chunks if each.scored == len(each.tokens) and each.state.length >= len(each.prompt)
         ]
         drafted = sum(chunk.scored - 1 for chunk in decoding)
-        verified = len(decoding) + _LEAST_DRAFTED <= drafted <= self.ops.most_rows - len(decoding)
+        verified = not self.recurrent and len(decoding) + _LEAST_DRAFTED <= drafted <= self.ops.most_rows - len(
+            decoding
+        )
         rows = {chunk: _scored_rows(chunk)[: None if verified else 1] for chunk in decoding}
         prefilling = [chunk for chunk in chunks if chunk not in rows]
         logits: list[DeviceLogits] = []
@@ -134,15 +137,15 @@ class CudaRunner(StepRunner[PagedState, Tensor]):
         given = iter(logits)
         found = {chunk: [next(given) for _ in own] for chunk, own in rows.items()}
         for chunk, own in rows.items():
-            chunk.state.length += len(chunk.tokens) - (chunk.scored - len(own))
+            chunk.state.advance(len(chunk.tokens) - (chunk.scored - len(own)))
         return [found[chunk] for chunk in chunks]
 
     def _prefill(self, chunks: Sequence[CudaChunk], scored: Sequence[Row]) -> list[DeviceLogits]:
         device, spans = self.ops.device, spans_of(chunks, self._format, self.ops.device)
-        tokens, inputs = embed(self.ops, self.decoder.embedding, chunks)
+        ids, pictures = tokens_of(chunks, device)
         self._prefilled.wait()  # so that a long prompt is not queued whole, and can be cancelled
-        self.pool.history.view(-1)[spans.slots] = tokens
-        x = self.decoder.prefill(inputs, self.pool.caches, spans)
+        self.cache.history.view(-1)[spans.slots] = ids.index_fill(0, pictures[0], -1) if pictures else ids
+        x = self.decoder(ids, spans, self.cache.layers, pictures)
         if not scored:
             self._prefilled.record()
             return []

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from vlmchat.backends.cuda.batch import FEW, PAGE, RowFormat, Rows
 from vlmchat.backends.cuda.device import Fence, upload
-from vlmchat.backends.cuda.kv_cache import PagedState, PagePool
+from vlmchat.backends.cuda.kv_cache import EMPTY_STATE, PADDING_STATE, Cache, PagedState
 from vlmchat.backends.cuda.torch_ops import TorchOps
 from vlmchat.backends.sampling import Logits, Mask, Sampler
 from vlmchat.families.prompt import Prompt
 from vlmchat.families.spec import Floats
 
 _NO_TOP_K = 2**31 - 1
-_GREEDY = (1, 1.0, 1.0, 0.0)
+_GREEDY = (1.0, 1.0, 0.0)
 _NO_PENALTY = (1.0, 0.0, 0.0)
-PADDING = (0, 0, 0, 0, *_GREEDY, *_NO_PENALTY)
+PADDING = (0, 0, 0, 0, 1, EMPTY_STATE, PADDING_STATE, *_GREEDY, *_NO_PENALTY)
 """The header of a row that only fills a graph up."""
 
 
@@ -33,13 +33,18 @@ class Row(NamedTuple):
     token: int
     sampler: Sampler | None
     """`None` when the device does not draw for it."""
+    recurrent_states: tuple[int, int] = EMPTY_STATE, PADDING_STATE
 
     @classmethod
-    def of(cls, state: PagedState, prompt: Prompt, position: int, token: int, sampler: Sampler | None) -> "Row":
+    def of(
+        cls, state: PagedState, prompt: Prompt, position: int, token: int, sampler: Sampler | None, ahead: bool = False
+    ) -> "Row":
         """A logit bias is rare, and is left to the host."""
-        drawn = sampler and not sampler.sampling.logit_bias
-        drawn = drawn and sampler and 0 <= position + 1 - len(sampler.prompt) < sampler.sampling.limit
-        return cls(state, prompt, position, token, sampler if drawn else None)
+        if sampler and (
+            sampler.sampling.logit_bias or not 0 < position + 2 - len(sampler.prompt) <= sampler.sampling.limit
+        ):
+            sampler = None
+        return cls(state, prompt, position, token, sampler, state.recurrent_states(ahead))
 
     @property
     def answered(self) -> int:
@@ -66,29 +71,30 @@ def write_records(records: NDArray[Any], rows: Sequence[Row], masked: bool = Fal
     """All but the RoPE tables, in a `RowFormat`."""
     headers, pages = records["header"], records["pages"]
     for index, row in enumerate(rows):
-        state, _, position, token, sampler = row
-        length, draw, penalties = 0, _GREEDY, _NO_PENALTY
+        state, _, position, token, sampler, states = row
+        length, top_k, draw, penalties = 0, 1, _GREEDY, _NO_PENALTY
         if sampler:
             length, given = len(sampler.prompt), sampler.sampling
             if not sampler.greedy:
                 uniform = sampler.uniforms[row.answered, int(masked)]
-                draw = min(given.top_k or _NO_TOP_K, _NO_TOP_K), given.temperature or 1.0, given.top_p or 1.0, uniform
+                top_k = min(given.top_k or _NO_TOP_K, _NO_TOP_K)
+                draw = given.temperature or 1.0, given.top_p or 1.0, uniform
             penalties = given.repetition_penalty or 1.0, given.presence_penalty or 0.0, given.frequency_penalty or 0.0
         slot = state.table[position // PAGE] * PAGE + position % PAGE
-        headers[index] = (token, position, slot, length, *draw, *penalties)
+        headers[index] = (token, position, slot, length, top_k, *states, *draw, *penalties)
         pages[index] = state.table
 
 
 class DeviceSampler:
     """Draws tokens as `Sampler` defines it."""
 
-    def __init__(self, ops: TorchOps, pool: PagePool, row_format: RowFormat) -> None:
+    def __init__(self, ops: TorchOps, cache: Cache, row_format: RowFormat) -> None:
         self.ops = ops
-        self._pool = pool
+        self._cache = cache
         self._format = row_format
 
     def draw(self, drawn: Tensor, logits: Tensor, rows: Rows, mode: Mode) -> None:
-        scores = self.ops.penalize(logits, rows, self._pool.history) if mode.penalized else logits
+        scores = self.ops.penalize(logits, rows, self._cache.history) if mode.penalized else logits
         (self.ops.draw if mode.full else self.ops.draw_top_k)(drawn, scores, rows)
 
     def draw_for(self, logits: Tensor, rows: Sequence[Row], masked: bool = False) -> Tensor:

@@ -7,6 +7,7 @@ of the cache, or -1 for a picture's.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 import torch
 from PIL.Image import Resampling
@@ -15,14 +16,16 @@ from torch.nn import functional
 
 from vlmchat.backends.cuda.batch import PAGE, Rows, Spans
 from vlmchat.backends.cuda.matrix import Matrix, dequantize
-from vlmchat.backends.cuda.weights import Heads, NormWeights
+from vlmchat.backends.cuda.weights import DeltaRule, Heads, NormWeights
 from vlmchat.families.spec import Activation
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+Gating = Activation | Literal["sigmoid"]
+_ACTIVATIONS: dict[Gating, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
 }
 _VALUES_AT_ONCE = 1 << 25
 """Bounds the memory of dequantized weights, and of the scores of masked attention."""
@@ -93,27 +96,80 @@ class TorchOps:
         """Write the float32 logits of the tokens in `x`."""
         logits.copy_(self.linear(x, head, norm))
 
+    def gate(self, x: Tensor, gates: Tensor, activation: Gating) -> Tensor:
+        """`x * activate(gates)`. Both may be slices of wider rows."""
+        return x * _ACTIVATIONS[activation](gates)
+
+    def experts(
+        self, x: Tensor, chosen: Tensor, count: int, up: Matrix, down: Matrix, activation: Activation
+    ) -> Tensor:
+        """`[tokens, top-k, width]`: what each token's `chosen` experts make of it."""
+
+        def through(x: Tensor, expert: Tensor | int) -> Tensor:
+            rows = [expert * (each.outputs // count) + self._arange(each.outputs // count) for each in (up, down)]
+            middle = self.activate(x @ dequantize(up, self.dtype, rows[0]).T, activation, True)
+            return middle @ dequantize(down, self.dtype, rows[1]).T
+
+        if len(x) <= self.most_rows:  # a graph cannot ask which they are
+            pairs = [through(row, expert) for row, own in zip(x.split(1), chosen, strict=True) for expert in own]
+            return torch.cat(pairs).view(*chosen.shape, -1)
+        y = x.new_empty(*chosen.shape, x.shape[1])
+        for expert in chosen.unique().tolist():
+            tokens, ranks = torch.where(chosen == expert)
+            y[tokens, ranks] = through(x[tokens], expert)
+        return y
+
+    def delta_rule(self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cache: Tensor, batch: Rows | Spans) -> Tensor:
+        """DeltaNet's heads, before their norm and gate."""
+        (taps, channels), mixed = rule.conv.shape, []
+        runs = batch.extents if isinstance(batch, Spans) else [(row, 1, 0) for row in range(len(qkvz))]
+        for (first, count, _), slots in zip(runs, batch.states.long(), strict=True):
+            old, (b, a) = cache[slots[:1]][0], ba[first : first + count].float().chunk(2, 1)
+            inputs = torch.cat(
+                [old[: (taps - 1) * channels].view(-1, channels), qkvz[first : first + count, :channels]]
+            )
+            qkv = functional.silu((inputs.unfold(0, taps, 1) * rule.conv.T).sum(2))
+            qk = qkv[:, : 2 * rule.key_heads * rule.key_size].view(count, 2, rule.key_heads, -1, 1)
+            qk = (qk * (qk.square().sum(3, True) + 1e-6).rsqrt()).repeat_interleave(b.shape[1] // rule.key_heads, 2)
+            values = qkv[:, -rule.value_heads * rule.value_size :].view(count, rule.value_heads, -1, 1)
+            decays = (rule.decay * functional.softplus(a + rule.dt_bias)).exp()[..., None, None]
+            state = old[(taps - 1) * channels :].view(rule.value_heads, rule.value_size, rule.key_size)
+            for (q, k), v, decay, beta in zip(qk, values, decays, b.sigmoid()[..., None, None], strict=True):
+                state *= decay
+                state.baddbmm_(beta * (v - state @ k), k.mT)
+                mixed.append((state @ q).flatten())
+            cache[slots[1:]] = torch.cat([inputs[count:].flatten(), state.flatten()])
+        return (torch.stack(mixed) * rule.key_size**-0.5).to(self.dtype)
+
+    def _rotated(self, x: Tensor, size: int, norm: NormWeights | None, rotary: Tensor | None) -> Tensor:
+        if norm:
+            x = self.norm(x.reshape(-1, len(norm.gain)), norm).view(x.shape)
+        if rotary is None:
+            return x
+        cos, sin, half = rotary[:, :1], rotary[:, 1:], rotary.shape[2]
+        first, second, still = x.unflatten(1, (-1, size)).split([half, half, size - 2 * half], 2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, still], 2).to(x.dtype).flatten(1)
+
     def rope(self, qkv: Tensor, heads: Heads, rotary: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v as `[tokens, width]`, after QK norm and RoPE."""
-
-        def rotated(x: Tensor, norm: NormWeights | None) -> Tensor:
-            if norm:
-                x = self.norm(x.reshape(-1, len(norm.gain)), norm).view(x.shape)
-            if rotary is None:
-                return x.flatten(1)
-            cos, sin = rotary[:, :1], rotary[:, 1:]
-            half = rotary.shape[2]
-            first, second, still = x.split([half, half, heads.size - 2 * half], 2)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin, still], 2).to(x.dtype).flatten(1)
-
-        q, k, v = qkv.view(len(qkv), -1, heads.size).split([heads.queries, heads.keys, heads.keys], 1)
-        return rotated(q, heads.q_norm), rotated(k, heads.k_norm), v.flatten(1)
+        """q, k and v as `[tokens, width]`, after their norms and RoPE."""
+        counts, size = (heads.queries, heads.keys, heads.keys), heads.size
+        q, k, v = qkv[:, : sum(counts) * size].split([count * size for count in counts], 1)
+        q, k = self._rotated(q, size, heads.q_norm, rotary), self._rotated(k, size, heads.k_norm, rotary)
+        return q, k, self._rotated(v, size, heads.v_norm, None)
 
     def store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Rows | Spans) -> Tensor:
         """Apply `rope`, write k and v to the batch's slots of the cache, and give q."""
-        q, k, v = TorchOps.rope(self, qkv, heads, batch.rotary[bool(heads.window)])
+        rotary = batch.rotary[bool(heads.window)]
+        if not heads.stores:
+            return self._rotated(qkv, heads.size, heads.q_norm, rotary)
+        q, k, v = TorchOps.rope(self, qkv, heads, rotary)
         cache[batch.slots // PAGE, :, :, batch.slots % PAGE] = torch.stack([k, v], 1).unflatten(2, (heads.keys, -1))
         return q.contiguous()
+
+    def attend(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Rows | Spans) -> Tensor:
+        if isinstance(batch, Rows):
+            return self.attend_rows(qkv, heads, cache, batch)
+        return self.attend_spans(qkv, heads, cache, batch)
 
     def attend_tiles(self, q: Tensor, k: Tensor, v: Tensor, heads: Heads, tiles: int) -> Tensor:
         """Within each of so many equal runs of tokens, all see all."""
@@ -123,9 +179,10 @@ class TorchOps:
     def attend_spans(self, qkv: Tensor, heads: Heads, cache: Tensor, spans: Spans) -> Tensor:
         """`store`, and then each token's attention over its sequence."""
         q, mixed = self.store(qkv, heads, cache, spans), []
+        last = spans.attend_until if heads.bidirectional else spans.positions
         for (first, tokens, length), pages in zip(spans.extents, spans.pages, strict=True):
             kv, positions = _gather(cache, pages[: -(-length // PAGE)])[:, :, :length], self._arange(length)
-            columns = q[first : first + tokens], positions[-tokens:], spans.attend_until[first : first + tokens]
+            columns = q[first : first + tokens], positions[-tokens:], last[first : first + tokens]
             count = max(_VALUES_AT_ONCE // (length * heads.queries), 1)
             for part, own, until in zip(*(column.split(count) for column in columns), strict=True):
                 mixed.append(_attention(part, kv, _visible(positions, own, until, heads.window)))

@@ -15,7 +15,7 @@ from vlmchat.backends.cuda.matrix import Matrix
 from vlmchat.backends.cuda.weights import Heads, NormWeights
 from vlmchat.families.spec import Activation, Affine, Floats, Linear, Merge, Norm, Patches, Pool, Step, VisionSpec
 
-_Stage = Matrix | NormWeights | Merge | Pool | Activation
+_Stage = Matrix | NormWeights | Merge | Pool | tuple[Tensor, Tensor] | Activation
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,8 @@ class Geometry:
 class Vision:
     def __init__(self, spec: VisionSpec, normalisation: Floats, loader: Loader) -> None:
         def stage(step: Step) -> _Stage:
-            assert not isinstance(step, Affine)
+            if isinstance(step, Affine):
+                return loader.tensor(f"{step.module}.weight"), loader.tensor(f"{step.module}.bias")
             if isinstance(step, Linear):
                 return loader.matrix(step)
             return loader.norm(step) if isinstance(step, Norm) else step
@@ -48,7 +49,7 @@ class Vision:
             self._class_token += self._table[0]
         self._lead = int(self._class_token is not None)
         self._first_norm = loader.norm(spec.first_norm) if spec.first_norm else None
-        self._layers = [loader.layer(block) for block in spec.blocks]
+        self._layers = [(loader.attention(block.attention), loader.mlp(block.mlp)) for block in spec.blocks]
         self._projector = [stage(step) for step in spec.projector]
         self._taps = [(index, [stage(step) for step in steps]) for index, steps in spec.taps]
 
@@ -85,8 +86,9 @@ class Vision:
             return self._project(patches, stages).unflatten(0, (tiles, -1))
 
         tapped: dict[int, Tensor] = {}
-        for index, (block, layer) in enumerate(zip(self._spec.blocks, self._layers, strict=True)):
-            layer(ops, x, partial(attend, block.attention.windowed))
+        for index, (block, (attention, mlp)) in enumerate(zip(self._spec.blocks, self._layers, strict=True)):
+            attention(ops, x, partial(attend, block.attention.windowed))
+            mlp(ops, x)
             tapped |= {k: project(tap) for k, (source, tap) in enumerate(self._taps) if source == index}
         return torch.stack([project(self._projector), *(tapped[k] for k in sorted(tapped))])
 
@@ -111,7 +113,9 @@ class Vision:
                     x = x.view(len(x) // stage.rows, -1)
                 case Pool():
                     x = x.unflatten(0, (-1, stage.rows)).mean(1)
-                case _:
+                case (gain, bias):
+                    x = torch.addcmul(bias, x, gain)
+                case str():
                     x = self._ops.activate(x, stage)
         return x
 

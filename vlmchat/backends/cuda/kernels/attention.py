@@ -13,8 +13,9 @@ from vlmchat.backends.cuda.weights import Heads
 
 def setting(size: int, paged: bool) -> Setting:
     """These fit the 99 KiB of shared memory that consumer cards give a program."""
-    rows, block, stages = (128, 64, 3) if size <= 64 else (64, 64 if size <= 128 else 32, 2)
-    return {"rows": rows, "block": block, "warps": 4, "stages": stages + paged}
+    if size > 256:
+        return {"rows": 16, "block": 32, "warps": 4, "stages": 1}
+    return {"rows": 64, "block": 64 if size <= 128 else 32, "warps": 4, "stages": 3 if size <= 64 or paged else 2}
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -108,8 +109,9 @@ def _attend_spans(
 def attend_spans(q: Tensor, heads: Heads, cache: Tensor, spans: Spans, setting: Setting) -> Tensor:
     assert q.is_contiguous() and cache.is_contiguous()
     y, rows = q.new_empty(q.shape), setting["rows"]
+    last = spans.attend_until if heads.bidirectional else spans.positions
     _attend_spans[-(-max(tokens for _, tokens, _ in spans.extents) // rows), heads.queries, len(spans.extents)](
-        y, q, cache, spans.device_extents, spans.pages, spans.pages.stride(0), spans.attend_until,
+        y, q, cache, spans.device_extents, spans.pages, spans.pages.stride(0), last,
         score_scale(heads.size), heads.queries, heads.keys, heads.size, padded(heads.size), heads.window,
         rows, setting["block"], num_warps=setting["warps"], num_stages=setting["stages"],
     )  # fmt: skip

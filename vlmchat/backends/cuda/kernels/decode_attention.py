@@ -13,7 +13,7 @@ from vlmchat.backends.cuda.batch import Rows
 from vlmchat.backends.cuda.kernels import Setting
 from vlmchat.backends.cuda.kernels.attention import page_block
 from vlmchat.backends.cuda.kernels.overlap import let_next_start, wait
-from vlmchat.backends.cuda.kernels.rope import PAGE, entry, factors, norm_arguments, padded, rotated
+from vlmchat.backends.cuda.kernels.rope import PAGE, entry, factors, norm_arguments, normed_values, padded, rotated
 from vlmchat.backends.cuda.kernels.softmax import NOTHING, absorb, empty, score_scale
 from vlmchat.backends.cuda.weights import Heads
 
@@ -36,7 +36,7 @@ def _store_part(mixes, weights, state, head, real, part, PARTS: tl.constexpr):
 @triton.jit
 def _attend_one(
     mixes, weights, qkv, cache, angles, positions, slots, pages, scale,
-    q_gain, q_eps, Q_SPAN: tl.constexpr, k_gain, k_eps, K_SPAN: tl.constexpr,
+    q_gain, q_eps, Q_SPAN: tl.constexpr, k_gain, k_eps, K_SPAN: tl.constexpr, v_gain, v_eps, V_SPAN: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, HALF: tl.constexpr,
     WINDOW: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -58,12 +58,12 @@ def _attend_one(
         k_factors = factors(own, own < KEYS, k_gain, K_SPAN, angles, SIZE, PADDED, HALF)
         key = entry(cache, tl.load(slots), key_head, KEYS, SIZE) + element
         wait(OVERLAP)
-        v = tl.load(qkv + (QUERIES + KEYS + own) * SIZE + element, element < SIZE, 0.0)
+        v = normed_values(qkv + (QUERIES + KEYS) * SIZE, own, own < KEYS, v_gain, v_eps, V_SPAN, SIZE, PADDED)
         k = rotated(qkv + QUERIES * SIZE, own, own < KEYS, k_factors, k_eps, K_SPAN, SIZE, PADDED, HALF)
         q = rotated(qkv, head[:, None], real[:, None], q_factors, q_eps, Q_SPAN, SIZE, PADDED, HALF)
         tl.store(key, k, element < SIZE)
         tl.store(key + KEYS * PAGE * SIZE, v, element < SIZE)
-        state = tl.sum(q * k, 1) * scale, state[1] + 1.0, state[2] + v.to(tl.float32)
+        state = tl.sum(q * k, 1) * scale, state[1] + 1.0, state[2] + v
     else:
         q_factors = factors(head[:, None], real[:, None], q_gain, Q_SPAN, angles, SIZE, PADDED, HALF)
         block = page_block(cache, page, key_head, first, position, KEYS, SIZE, PADDED, BLOCK)
@@ -86,7 +86,6 @@ def _attend_rows(
     WINDOW: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One key head's queries of one row against one part of that row's cache."""
-    let_next_start(OVERLAP)
     key_head, part, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     position = tl.load(positions + row * stride)
     pages += row * stride
@@ -102,6 +101,7 @@ def _attend_rows(
         page = tl.load(pages + start // PAGE)
         block = page_block(cache, page, key_head, start, position + 1, KEYS, SIZE, PADDED, BLOCK)
         state = absorb(state, q, block, start, position - WINDOW + 1 if WINDOW else None, position, scale)
+    let_next_start(OVERLAP)
     if PARTS == 1:
         tl.store(y + own, state[2] / state[1][:, None], inside)
     else:
@@ -155,7 +155,7 @@ def attend_one(
     (mixes, weights), rotary = _parts(qkv, heads, parts), rows.rotary[bool(heads.window)]
     _attend_one[heads.keys, parts](
         mixes, weights, qkv, cache, rotary, rows.positions, rows.slots, rows.pages, score_scale(heads.size),
-        *norm_arguments(heads.q_norm), *norm_arguments(heads.k_norm), heads.queries, heads.keys, heads.size, size,
+        *norm_arguments(heads), heads.queries, heads.keys, heads.size, size,
         rotary.shape[2], heads.window, _group(heads), parts, block, overlap,
         num_warps=setting["warps"], launch_pdl=overlap,
     )  # fmt: skip
@@ -169,7 +169,8 @@ def settings_for_rows(heads: Heads, rows: int, multiprocessors: int) -> list[Set
     parts = 1
     while parts < 32 and rows * heads.keys * parts < 1.5 * multiprocessors:
         parts *= 2
-    return [{"parts": parts, "block": 64, "warps": 4, "stages": 3}]
+    block = 64 if heads.size <= 256 else 32
+    return [{"parts": parts, "block": block, "warps": 4, "stages": 3}]
 
 
 def attend_rows(y: Tensor, q: Tensor, heads: Heads, cache: Tensor, rows: Rows, overlap: bool, setting: Setting) -> None:

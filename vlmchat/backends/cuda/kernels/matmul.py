@@ -5,12 +5,15 @@ long, and the tokens the right, whose side may be short. A matrix with too few r
 its inputs too (split-K): the last part to finish sums all of them in a fixed order, so that results repeat.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vlmchat.backends.cuda.kernels import Setting
+from vlmchat.backends.cuda.kernels.matvec import INTERPRETED
 from vlmchat.backends.cuda.kernels.overlap import let_next_start, wait
 from vlmchat.backends.cuda.kernels.rowwise import activated, scale_and_minimum
 from vlmchat.backends.cuda.matrix import FULL, Matrix
@@ -21,40 +24,56 @@ MANY = 128
 _MOST_SPLIT_TILES = 4096
 
 
+class Routes(NamedTuple):
+    """Which expert each row of a product takes."""
+
+    order: Tensor
+    """The rows, sorted by expert."""
+    ends: Tensor
+    """Where each expert's end among those."""
+    most: int
+    """No expert has more."""
+
+
 @triton.jit
 def _load(pointers, inside, MASKED: tl.constexpr):
     return tl.load(pointers, inside, 0) if MASKED else tl.load(pointers)
 
 
 @triton.jit
-def _group_scales(scales, word, start, GROUPS: tl.constexpr, GROUP_WORDS: tl.constexpr, BLOCK: tl.constexpr):
+def _group_scales(scales, start, GROUPS: tl.constexpr, GROUP_WORDS: tl.constexpr, BLOCK: tl.constexpr):
     """The scales of `BLOCK` words from `start` on, for the rows that `scales` points at."""
-    first = start // GROUP_WORDS
-    pairs = tl.load(scales + tl.minimum(first, GROUPS - 1))[:, None]
-    for group in tl.static_range(1, BLOCK // GROUP_WORDS):
-        later = tl.load(scales + tl.minimum(first + group, GROUPS - 1))[:, None]
-        pairs = tl.where(word >= group * GROUP_WORDS, later, pairs)
-    return scale_and_minimum(pairs)
+    # With fewer elements than threads, Triton would have every thread fetch all of them.
+    COUNT: tl.constexpr = BLOCK // GROUP_WORDS if BLOCK > GROUP_WORDS else 2
+    group = tl.minimum((start + tl.arange(0, COUNT) * (BLOCK // COUNT)) // GROUP_WORDS, GROUPS - 1)
+    pairs = tl.load(scales[:, None] + group[None, :])[:, :, None]
+    spread = tl.broadcast_to(pairs, (pairs.shape[0], COUNT, BLOCK // COUNT))
+    return scale_and_minimum(tl.reshape(spread, (pairs.shape[0], BLOCK)))
 
 
 @triton.jit
-def _biased(words, PLANE: tl.constexpr, BITS: tl.constexpr):
-    """`2^BITS + q` in float32, made by moving q to the top of a mantissa. A conversion is four times slower."""
-    SHIFT: tl.constexpr = 23 - BITS - PLANE * BITS
-    moved = words << SHIFT if SHIFT >= 0 else words >> -SHIFT
-    return (moved & ((1 << BITS) - 1 << 23 - BITS) | (127 + BITS << 23)).to(tl.float32, bitcast=True)
+def _biased(words, plane, BITS: tl.constexpr):
+    """`2^BITS + q` in float32, made by rotating q to the top of a mantissa. A conversion is four times slower."""
+    left = (23 - BITS - plane * BITS) & 31
+    mask, exponent = (1 << BITS) - 1 << 23 - BITS, 127 + BITS << 23
+    if INTERPRETED:
+        bits = (words << left | (words.to(tl.uint32) >> (32 - left).to(tl.uint32)).to(tl.int32)) & mask | exponent
+    else:
+        instructions: tl.constexpr = "shf.l.wrap.b32 $0, $1, $1, $2; lop3.b32 $0, $0, $3, $4, 0xEA;"
+        bits = tl.inline_asm_elementwise(instructions, "=&r,r,r,r,r", [words, left, mask, exponent], tl.int32, True, 1)
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _finish(
-    y, bias, sums, first_token, first_output, tokens,
+    y, bias, sums, token, real, first_output,
     OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
-    """Write `sums`, which is `[tokens, outputs]`."""
+    """Write `sums`, which is `[tokens, outputs]`, to the rows `token` that are `real`."""
     TOKENS: tl.constexpr = sums.shape[0]
     ROWS: tl.constexpr = sums.shape[1]
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    token, output = first_token + tl.arange(0, TOKENS)[:, None], first_output + tl.arange(0, ROWS)[None, :]
+    output = first_output + tl.arange(0, ROWS)[None, :]
     if bias is not None:
         sums += tl.load(bias + output, output < OUTPUTS, 0.0).to(tl.float32)
     if GATED:
@@ -62,7 +81,7 @@ def _finish(
         sums, output = activated(gate, ACTIVATION, False) * value, first_output // 2 + tl.arange(0, ROWS // 2)[None, :]
     elif ACTIVATION is not None:
         sums = activated(sums, ACTIVATION, False)
-    own, inside = y + token.to(tl.int64) * WIDTH + output, (token < tokens) & (output < WIDTH)
+    own, inside = y + token.to(tl.int64)[:, None] * WIDTH + output, real[:, None] & (output < WIDTH)
     if ADD:
         sums += tl.load(own, inside, 0.0).to(tl.float32)
     tl.store(own, sums, inside)
@@ -70,21 +89,29 @@ def _finish(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
-    y, x, values, scales, bias, partials, arrivals, counting, tokens,
+    y, x, values, scales, bias, partials, arrivals, counting, tokens, order, ends, TOP_K: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LENGTH: tl.constexpr, GROUPS: tl.constexpr, BITS: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, OVERLAP: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPLIT: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPLIT: tl.constexpr, JOINED: tl.constexpr,
 ):  # fmt: skip
     SHARE: tl.constexpr = (LENGTH + BLOCK * SPLIT - 1) // (BLOCK * SPLIT) * BLOCK
     PLANES: tl.constexpr = 1 if scales is None else 32 // BITS
     RAGGED: tl.constexpr = SHARE * SPLIT * PLANES != INPUTS
-    let_next_start(OVERLAP)
     first_token, first_output, part = tl.program_id(0) * TOKENS, tl.program_id(1) * ROWS, tl.program_id(2)
     # Rows and tokens past the end repeat the last, and are not written.
     row = tl.minimum(first_output + tl.arange(0, ROWS), OUTPUTS - 1).to(tl.int64)
-    inputs = x + tl.minimum(first_token + tl.arange(0, TOKENS), tokens - 1).to(tl.int64)[None, :] * INPUTS
+    token = first_token + tl.arange(0, TOKENS)
+    if order is None:
+        real, token = token < tokens, tl.minimum(token, tokens - 1)
+    else:  # the third axis is then the expert, which has `OUTPUTS` rows of the matrix and a run of `order`
+        before, end = tl.load(ends + part - 1, part > 0, 0), tl.load(ends + part)
+        if before + first_token >= end:
+            return
+        real, token = before + token < end, tl.load(order + tl.minimum(before + token, end - 1))
+        row, part = row + part * OUTPUTS, 0
+    inputs = x + (token // TOP_K).to(tl.int64)[None, :] * INPUTS
     # Triton keeps the weights in registers only if all that they are made from is loaded, so this is no `arange`.
-    word = tl.load(counting + tl.arange(0, BLOCK))[None, :]
+    plane = tl.load(counting + tl.arange(0, JOINED))[None, :, None]
     wait(OVERLAP)
 
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
@@ -95,15 +122,18 @@ def _matmul(
         if scales is None:
             sums = tl.dot(tile, _load(inputs + column[:, None], column[:, None] < INPUTS, RAGGED), sums)
         else:
-            scale, minimum = _group_scales(scales + row * GROUPS, word, start, GROUPS, LENGTH // GROUPS, BLOCK)
+            scale, minimum = _group_scales(scales + row * GROUPS, start, GROUPS, LENGTH // GROUPS, BLOCK)
             minimum -= scale * (1 << BITS)
-            for plane in tl.static_range(PLANES):
-                index = plane * LENGTH + column[:, None]
-                operand = _load(inputs + index, (column[:, None] < LENGTH) & (index < INPUTS), RAGGED)
-                sums = tl.dot((_biased(tile, plane, BITS) * scale + minimum).to(operand.dtype), operand, sums)
+            element = tl.arange(0, JOINED * BLOCK)[:, None]
+            for first in tl.static_range(0, PLANES, JOINED):
+                index = (first + element // BLOCK) * LENGTH + start + element % BLOCK
+                operand = _load(inputs + index, (start + element % BLOCK < LENGTH) & (index < INPUTS), RAGGED)
+                weights = _biased(tile[:, None, :], first + plane, BITS) * scale[:, None, :] + minimum[:, None, :]
+                sums = tl.dot(tl.reshape(weights.to(operand.dtype), (ROWS, JOINED * BLOCK)), operand, sums)
+    let_next_start(OVERLAP)  # only now, or the next kernel's programs would pile up where there is room first
 
     if SPLIT == 1:
-        _finish(y, bias, tl.trans(sums), first_token, first_output, tokens, OUTPUTS, ACTIVATION, GATED, ADD)
+        _finish(y, bias, tl.trans(sums), token, real, first_output, OUTPUTS, ACTIVATION, GATED, ADD)
     else:
         own = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         partials += own * SPLIT * ROWS * TOKENS + tl.arange(0, TOKENS)[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
@@ -113,27 +143,25 @@ def _matmul(
             total = tl.load(partials, cache_modifier=".cg")
             for other in tl.static_range(1, SPLIT):
                 total += tl.load(partials + other * ROWS * TOKENS, cache_modifier=".cg")
-            _finish(y, bias, total, first_token, first_output, tokens, OUTPUTS, ACTIVATION, GATED, ADD)
+            _finish(y, bias, total, token, real, first_output, OUTPUTS, ACTIVATION, GATED, ADD)
             tl.store(arrivals + own, 0)
 
 
 def new_scratch(device: torch.device) -> tuple[Tensor, Tensor]:
     """How many parts of each tile have arrived, which is 0 again after every launch; and the numbers from 0."""
-    counting = torch.arange(256, dtype=torch.int32, device=device)
+    counting = torch.arange(8, dtype=torch.int32, device=device)
     return counting.new_zeros(_MOST_SPLIT_TILES), counting
 
 
 def settings(matrix: Matrix, tokens: int, multiprocessors: int) -> list[Setting]:
     """For 16, 32, 64 or `MANY` tokens. All fit the 99 KiB of shared memory that consumer cards give a program."""
     if tokens == MANY:
-        return [
-            {"tokens": 128, "rows": 128, "block": 16, "split": 1, "warps": 8, "stages": 3 if matrix.bits == 8 else 2}
-        ]
-    block, split = {FULL: 128, 8: 32, 4: 32 if tokens <= 32 else 16}[matrix.bits], 1
-    programs = multiprocessors * (0.9 if matrix.bits == FULL else 3.5)  # dequantizing has more latency to hide
+        return [{"tokens": 128, "rows": 128, "block": 16, "split": 1, "warps": 8, "stages": 2, "joined": 4}]
+    block, split, stages = {FULL: 128, 8: 32, 4: 16}[matrix.bits], 1, 4 if tokens <= 32 else 3
+    programs = multiprocessors * (0.9 if matrix.bits == FULL else 2.5)  # dequantizing has more latency to hide
     while split < 8 and -(-matrix.outputs // 64) * split < programs and 4 * block * split <= matrix.values.shape[1]:
         split *= 2
-    return [{"tokens": tokens, "rows": 64, "block": block, "split": split, "warps": 4, "stages": 3}]
+    return [{"tokens": tokens, "rows": 64, "block": block, "split": split, "warps": 4, "stages": stages, "joined": 8}]
 
 
 def matmul(
@@ -146,16 +174,27 @@ def matmul(
     scratch: tuple[Tensor, Tensor],
     overlap: bool,
     setting: Setting,
+    routes: Routes | None = None,
 ) -> None:
-    """`y = activate(x @ matrix.T)`, or with `add`, `y += x @ matrix.T`."""
+    """`y = activate(x @ matrix.T)`, or with `add`, `y += x @ matrix.T`.
+
+    With `routes`, each row of `y` comes from one expert, and consecutive rows may share one of `x`.
+    """
     assert x.is_contiguous() and y.is_contiguous() and matrix.values.is_contiguous()
-    tokens, rows, split, length = setting["tokens"], setting["rows"], setting["split"], matrix.values.shape[1]
-    grid = -(-x.shape[0] // tokens), -(-matrix.outputs // rows), split
+    tokens, rows, split = setting["tokens"], setting["rows"], 1 if routes else setting["split"]
+    outputs = matrix.outputs // len(routes.ends) if routes else matrix.outputs
+    grid = (
+        -(-(routes.most if routes else x.shape[0]) // tokens),
+        -(-outputs // rows),
+        len(routes.ends) if routes else split,
+    )
     assert split == 1 or grid[0] * grid[1] <= _MOST_SPLIT_TILES
     partials = x.new_empty(grid[0] * grid[1] * split, rows * tokens, dtype=torch.float32) if split > 1 else None
     _matmul[grid](
         y, x, matrix.values, matrix.scales, matrix.bias, partials, *scratch, x.shape[0],
-        matrix.outputs, matrix.inputs, length, 0 if matrix.scales is None else matrix.scales.shape[1], matrix.bits,
-        activation, gated, add, overlap, tokens, rows, setting["block"], split,
+        *(routes[:2] if routes else (None, None)), y.shape[0] // x.shape[0],
+        outputs, matrix.inputs, matrix.values.shape[1], 0 if matrix.scales is None else matrix.scales.shape[1],
+        matrix.bits, activation, gated, add, overlap,
+        tokens, rows, setting["block"], split, min(setting["joined"], 32 // matrix.bits),
         num_warps=setting["warps"], num_stages=setting["stages"], launch_pdl=overlap,
     )  # fmt: skip

@@ -21,7 +21,7 @@ _SHAPES = {
     4: ((8, 2), (8, 4), (4, 2), (8, 1), (16, 1), (8, 8), (16, 2), (4, 8)),
 }
 """A program's rows and warps, by bits: those that won somewhere on an H200."""
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def _tile(
 def _two_shorts(low, high):
     """Two floats, rounded to int16, in one int32. Adding 1.5 * 2^23 leaves a float's integer in its lowest bits."""
     low, high = (low + 12582912.0).to(tl.int32, bitcast=True), (high + 12582912.0).to(tl.int32, bitcast=True)
-    if _INTERPRETED:
+    if INTERPRETED:
         both = low & 0xFFFF | high << 16
     else:
         both = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x5410;", "=r,r,r", [low, high], tl.int32, True, 1)
@@ -73,7 +73,7 @@ def _two_shorts(low, high):
 @triton.jit
 def _add_products(total, shorts, q, HALF: tl.constexpr):
     """`total` plus two int16 times the two bytes in the `lo` or `hi` half of `q`, which is one instruction."""
-    if _INTERPRETED:
+    if INTERPRETED:
         half = q if HALF == "lo" else q >> 16
         total += (shorts << 16 >> 16) * (half & 255) + (shorts >> 16) * (half >> 8 & 255)
     else:
@@ -115,7 +115,7 @@ def _quantized_products(
 
 @triton.jit
 def _matvec(
-    y, x, gain, values, scales, bias, eps,
+    y, x, gain, values, scales, bias, eps, experts, TOP_K: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LENGTH: tl.constexpr, GROUPS: tl.constexpr, BITS: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, OVERLAP: tl.constexpr,
     ROWS: tl.constexpr, THREADS: tl.constexpr,
@@ -126,6 +126,14 @@ def _matvec(
     output = program * ROWS + tl.arange(0, ROWS)
     left = OUTPUTS - program * ROWS if OUTPUTS % ROWS else ROWS
     real = tl.arange(0, ROWS) < left
+    if experts is not None:  # each of a token's experts has programs of its own, and `OUTPUTS` rows of the matrix
+        pair = tl.program_id(1)
+        expert = tl.load(experts + pair)
+        values += expert * OUTPUTS * LENGTH
+        if scales is not None:
+            scales += expert * OUTPUTS * GROUPS
+        x += pair // TOP_K * INPUTS
+        y += pair * (OUTPUTS // 2 if GATED else OUTPUTS)
     values += program.to(tl.int64) * ROWS * LENGTH
     if scales is not None:
         scales += program * ROWS * GROUPS
@@ -181,7 +189,20 @@ def matvec(
     rows, warps = setting["rows"], setting["warps"]
     _matvec[-(-matrix.outputs // rows),](
         y, x, norm.gain if norm else None, matrix.values, matrix.scales, matrix.bias, norm.eps if norm else 0.0,
-        matrix.outputs, matrix.inputs, matrix.values.shape[1], 0 if matrix.scales is None else matrix.scales.shape[1],
-        matrix.bits, activation, gated, add, overlap, rows, 32 * warps,
-        num_warps=warps, launch_pdl=overlap,
+        None, 0, matrix.outputs, matrix.inputs, matrix.values.shape[1],
+        0 if matrix.scales is None else matrix.scales.shape[1], matrix.bits, activation, gated, add, overlap,
+        rows, 32 * warps, num_warps=warps, launch_pdl=overlap,
+    )  # fmt: skip
+
+
+def expert_matvec(
+    y: Tensor, x: Tensor, matrix: Matrix, count: int, experts: Tensor, activation: Activation | None, setting: Setting
+) -> None:
+    """Row i of `y` comes from the i-th of `experts`. Consecutive rows share one of `x`. An activation is gated."""
+    assert x.is_contiguous() and experts.is_contiguous() and experts.dtype.itemsize == 8
+    rows, warps, outputs = setting["rows"], setting["warps"], matrix.outputs // count
+    _matvec[-(-outputs // rows), len(y)](
+        y, x, None, matrix.values, matrix.scales, None, 0.0, experts, len(y) // len(x),
+        outputs, matrix.inputs, matrix.values.shape[1], 0 if matrix.scales is None else matrix.scales.shape[1],
+        matrix.bits, activation, activation is not None, False, False, rows, 32 * warps, num_warps=warps,
     )  # fmt: skip

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vlmchat.backends.cuda import batch
 from vlmchat.backends.cuda.kernels.overlap import let_next_start, wait
-from vlmchat.backends.cuda.weights import Heads, NormWeights
+from vlmchat.backends.cuda.weights import Heads
 
 PAGE = tl.constexpr(batch.PAGE)
 
@@ -16,9 +16,10 @@ def padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), 16)
 
 
-def norm_arguments(norm: NormWeights | None) -> tuple[Tensor | None, float, int]:
-    """The gain, the epsilon and the span, which is 0 for no norm."""
-    return (norm.gain, norm.eps, norm.gain.shape[0]) if norm else (None, 0.0, 0)
+def norm_arguments(heads: Heads) -> list[Tensor | float | None]:
+    """For each of q, k and v: the gain, the epsilon and the span, which is 0 for no norm."""
+    norms = heads.q_norm, heads.k_norm, heads.v_norm
+    return [part for norm in norms for part in ((norm.gain, norm.eps, norm.gain.shape[0]) if norm else (None, 0.0, 0))]
 
 
 @triton.jit
@@ -72,43 +73,50 @@ def entry(cache, slot, key_head, KEYS: tl.constexpr, SIZE: tl.constexpr):
     return cache + (((slot // PAGE).to(tl.int64) * 2 * KEYS + key_head) * PAGE + slot % PAGE) * SIZE
 
 
+@triton.jit
+def normed_values(row, head, real, gain, eps, SPAN: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr):
+    return rotated(row, head, real, factors(head, real, gain, SPAN, row, SIZE, PADDED, 0), eps, SPAN, SIZE, PADDED, 0)
+
+
 @triton.jit(do_not_specialize=["slot_stride"])
 def _rope(
     q, out, qkv, rotary, rotary_stride, slots, slot_stride,
-    q_gain, q_eps, Q_SPAN: tl.constexpr, k_gain, k_eps, K_SPAN: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, HALF: tl.constexpr,
-    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    q_gain, q_eps, Q_SPAN: tl.constexpr, k_gain, k_eps, K_SPAN: tl.constexpr, v_gain, v_eps, V_SPAN: tl.constexpr,
+    WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    HALF: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     let_next_start(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     element = tl.arange(0, PADDED)[None, :]
-    row = qkv + token * (QUERIES + 2 * KEYS) * SIZE
+    row = qkv + token * WIDTH
     angles = rotary + token * rotary_stride if HALF else row
     q_factors = factors(head, head < QUERIES, q_gain, Q_SPAN, angles, SIZE, PADDED, HALF)
-    k_factors = factors(head, head < KEYS, k_gain, K_SPAN, angles, SIZE, PADDED, HALF)
-    if slots is None:
-        own = out + (token * KEYS + head) * SIZE + element
-    else:
-        own = entry(out, tl.load(slots + token * slot_stride), head, KEYS, SIZE) + element
+    if out is not None:
+        k_factors = factors(head, head < KEYS, k_gain, K_SPAN, angles, SIZE, PADDED, HALF)
+        if slots is None:
+            key, to_value = out + (token * 2 * KEYS + head) * SIZE + element, KEYS * SIZE
+        else:
+            slot = tl.load(slots + token * slot_stride)
+            key, to_value = entry(out, slot, head, KEYS, SIZE) + element, KEYS * PAGE * SIZE
     wait(OVERLAP)
-    inside = (head < KEYS) & (element < SIZE)
     queries = rotated(row, head, head < QUERIES, q_factors, q_eps, Q_SPAN, SIZE, PADDED, HALF)
-    keys = rotated(row + QUERIES * SIZE, head, head < KEYS, k_factors, k_eps, K_SPAN, SIZE, PADDED, HALF)
-    if slots is not None:
-        tl.store(own + KEYS * PAGE * SIZE, tl.load(row + (QUERIES + KEYS + head) * SIZE + element, inside), inside)
+    if out is not None:
+        k = rotated(row + QUERIES * SIZE, head, head < KEYS, k_factors, k_eps, K_SPAN, SIZE, PADDED, HALF)
+        v = normed_values(row + (QUERIES + KEYS) * SIZE, head, head < KEYS, v_gain, v_eps, V_SPAN, SIZE, PADDED)
+        tl.store(key, k, (head < KEYS) & (element < SIZE))
+        tl.store(key + to_value, v, (head < KEYS) & (element < SIZE))
     tl.store(q + (token * QUERIES + head) * SIZE + element, queries, (head < QUERIES) & (element < SIZE))
-    tl.store(own, keys, inside)
 
 
 def rope(qkv: Tensor, heads: Heads, rotary: Tensor | None, out: Tensor, slots: Tensor | None, overlap: bool) -> Tensor:
-    """Gives q. `out` is a layer's cache, which gets k and v at `slots`. Without slots it is k, by token."""
+    """Gives q. `out` is a layer's cache, which gets k and v at `slots`. Without slots, it has a row for each token."""
     assert qkv.is_contiguous() and out.is_contiguous()
-    q = qkv.new_empty(qkv.shape[0], heads.queries * heads.size)
-    _rope[qkv.shape[0], -(-heads.queries // 8)](
-        q, out, qkv, rotary, 0 if rotary is None else rotary.stride(0), slots, 0 if slots is None else slots.stride(0),
-        *norm_arguments(heads.q_norm), *norm_arguments(heads.k_norm),
-        heads.queries, heads.keys, heads.size, padded(heads.size), 0 if rotary is None else rotary.shape[2], 8, overlap,
-        num_warps=2, launch_pdl=overlap,
+    q, block = qkv.new_empty(qkv.shape[0], heads.queries * heads.size), min(1024 // padded(heads.size), 8)
+    _rope[qkv.shape[0], -(-heads.queries // block)](
+        q, out if heads.stores else None, qkv, rotary, 0 if rotary is None else rotary.stride(0),
+        slots, 0 if slots is None else slots.stride(0), *norm_arguments(heads), qkv.shape[1],
+        heads.queries, heads.keys, heads.size, padded(heads.size), 0 if rotary is None else rotary.shape[2], block,
+        overlap, num_warps=2, launch_pdl=overlap,
     )  # fmt: skip
     return q

@@ -18,6 +18,8 @@ def activated(x, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
         x, value = tl.split(tl.reshape(x, (x.shape[0] // 2, 2)))
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
     elif ACTIVATION == "quick_gelu":
         x *= tl.sigmoid(1.702 * x)
     elif ACTIVATION == "gelu_tanh":
@@ -45,6 +47,23 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     tokens, width = x.shape[0], x.shape[1] // (2 if gated else 1)
     y = x.new_empty(tokens, width)
     _activate[tokens, -(-width // 1024)](y, x, width, activation, gated, 1024)
+    return y
+
+
+@triton.jit
+def _gate(y, x, gates, x_stride, gate_stride, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr):
+    let_next_start(OVERLAP)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    wait(OVERLAP)
+    gate = activated(tl.load(gates + row * gate_stride + column, column < WIDTH, 0.0).to(tl.float32), ACTIVATION, False)
+    tl.store(y + row * WIDTH + column, tl.load(x + row * x_stride + column, column < WIDTH) * gate, column < WIDTH)
+
+
+def gate(x: Tensor, gates: Tensor, activation: str, overlap: bool) -> Tensor:
+    y, (tokens, width) = x.new_empty(x.shape), x.shape
+    _gate[tokens, -(-width // 1024)](
+        y, x, gates, x.stride(0), gates.stride(0), width, activation, overlap, launch_pdl=overlap
+    )
     return y
 
 
