@@ -10,6 +10,7 @@ from PIL import Image
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 
+from tests.cuda.blocks import converted  # noqa: E402
 from vlmchat.backends.cuda import quantize  # noqa: E402
 from vlmchat.backends.cuda.batch import PAGE, RowFormat, Spans  # noqa: E402
 from vlmchat.backends.cuda.fused import FusedOps  # noqa: E402
@@ -30,7 +31,7 @@ PLAIN = TorchOps(DEVICE, torch.float32)
 @pytest.fixture
 def fused():
     torch.manual_seed(0)
-    return FusedOps(DEVICE, DTYPE, not INTERPRETED and torch.cuda.get_device_capability() >= (9, 0), 8, {})
+    return FusedOps(DEVICE, DTYPE, (8, 6) if INTERPRETED else torch.cuda.get_device_capability(), 8, {})
 
 
 def noise(*shape, scale=1.0, mean=0.0):
@@ -39,6 +40,8 @@ def noise(*shape, scale=1.0, mean=0.0):
 
 def wide(value):
     """A copy in float32."""
+    if isinstance(value, Matrix) and value.scales is not None:
+        return replace(value, bias=wide(value.bias))
     if is_dataclass(value):
         return replace(value, **{field.name: wide(getattr(value, field.name)) for field in fields(value)})
     return value.to(torch.float32, copy=True) if torch.is_tensor(value) and value.is_floating_point() else value
@@ -56,6 +59,9 @@ def normaliser(width, centred=False):
 
 
 def matrix(outputs, inputs, bits, bias=True):
+    """`bits` may name one of GGUF's types."""
+    if isinstance(bits, str):
+        return replace(converted([bits], outputs, inputs, DEVICE)[0], bias=noise(outputs) if bias else None)
     whole = Matrix(noise(outputs, inputs, scale=inputs**-0.5), inputs, noise(outputs) if bias else None)
     return whole if bits == 16 else quantize.round_to_nearest(whole, bits)
 
@@ -118,6 +124,22 @@ def test_a_product_in_parts_is_added_once_and_the_same_each_time(fused, bits):
     assert fused.chosen[f"72x1024/{bits}@32"]["split"] > 1
     assert_near(totals[0], expected)
     assert all(torch.equal(total, totals[0]) for total in totals)
+
+
+@pytest.mark.parametrize("kinds", [["Q4_0"], ["Q5_1"], ["Q8_0"], ["Q4_K"], ["Q5_K"], ["Q6_K"], ["Q4_K", "Q6_K"]])
+def test_ggufs_blocks_are_multiplied_and_looked_up(fused, kinds):
+    inputs = 768 if "K" in kinds[0] else 736
+    weights, norm = converted(kinds, 11, inputs, DEVICE)[0], normaliser(inputs)
+    for tokens in (1, 5) if INTERPRETED else (1, 5, 40, 100, 300):
+        x = noise(tokens, inputs, scale=2, mean=0.5)
+        assert_near(fused.linear(x, weights, norm), PLAIN.linear(wide(x), weights, wide(norm)), 3)
+    assert_near(fused.lookup(weights, slice(7, 9)), PLAIN.lookup(weights, slice(7, 9)))
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_matrices_of_different_types_stand_side_by_side(fused, tokens):
+    parts, x, norm = [matrix(16, 256, "Q4_K"), matrix(5, 256, 16)], noise(tokens, 256), normaliser(256)
+    assert_near(fused.linears(x, parts, norm), PLAIN.linears(wide(x), list(map(wide, parts)), wide(norm)), 3)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -297,17 +319,30 @@ def test_a_layer_that_shares_a_cache_only_reads_it(fused):
     assert_attends_alike(fused, "attend_rows", noise(1, 1024), heads, cache_of(heads, pages, [71]), rows)
 
 
-def test_a_slice_of_wider_rows_is_gated(fused):
-    x, gates = noise(3, 1100), noise(3, 2000)[:, -1100:]
-    assert_near(fused.gate(x, gates, "sigmoid"), PLAIN.gate(wide(x), wide(gates), "sigmoid"))
+@pytest.mark.parametrize("head", [0, 100])
+def test_a_slice_of_wider_rows_is_gated(fused, head):
+    arguments = noise(3, 1100), noise(3, 2000)[:, -1100:], "sigmoid", normaliser(head) if head else None
+    assert_near(fused.gate(*arguments), PLAIN.gate(*map(wide, arguments)))
 
 
-@pytest.mark.parametrize(("tokens", "bits"), [(1, 4), (20, 16), (20, 8), (70, 4)])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_best_experts_are_chosen_and_their_outputs_summed(fused, scaled):
+    scores = (torch.rand(2, 100).argsort() / 16 - torch.tensor([[3], [9]])).to(DEVICE, DTYPE)
+    scale, others = (noise(100), ()) if scaled else (None, (noise(2, 300), noise(2, 1)))
+    (shares, chosen), expected = fused.route(scores, 6, scale), PLAIN.route(wide(scores), 6, wide(scale))
+    assert torch.equal(chosen, expected[1])
+    total, outputs = noise(2, 300), noise(2, 6, 300)
+    PLAIN.add_mixture(summed := wide(total), wide(outputs), expected[0], *map(wide, others))
+    fused.add_mixture(total, outputs, shares, *others)
+    assert_near(total, summed)
+
+
+@pytest.mark.parametrize(("tokens", "bits"), [(1, 4), (1, "Q5_1"), (20, 16), (20, "Q8_0"), (70, 4)])
 def test_each_token_goes_through_its_own_experts(fused, tokens, bits):
-    up, down = matrix(4 * 2 * 40, 64, bits, bias=False), matrix(4 * 64, 40, bits, bias=False)
-    x, chosen = noise(tokens, 64), (1 + torch.rand(tokens, 3).argsort()[:, :2]).contiguous().to(DEVICE)
-    expected = PLAIN.experts(wide(x), chosen, 4, wide(up), wide(down), "silu")
-    assert_near(fused.experts(x, chosen, 4, up, down, "silu"), expected, 4)
+    up, down = matrix(4 * 2 * 32, 64, bits, bias=False), matrix(4 * 64, 32, bits, bias=False)
+    chosen = (1 + torch.rand(tokens, 3).argsort()[:, :2]).contiguous().to(DEVICE)
+    arguments = noise(tokens, 64), normaliser(64), chosen, up, down, "silu"
+    assert_near(fused.experts(*arguments), PLAIN.experts(*map(wide, arguments)), 4)
 
 
 @pytest.mark.parametrize("prefill", [False, True])

@@ -44,14 +44,17 @@ def test_a_quantized_model_with_a_large_tower_follows_the_whole_one(name, tmp_pa
         loop = built(tiny_folder(name), tmp_path / weights, weights=weights)
         found[weights] = logits(loop, asking(detail="auto"))
     assert 0 < distance(found["8bit"], found["full"]) < 0.04 < distance(found["4bit"], found["full"]) < 0.45
-    assert EngineFiles.open(tmp_path / "4bit").quantized[loop.runner.family.vision.blocks[0].mlp.up.modules[0]][1] == 4
+    assert (
+        EngineFiles.open(tmp_path / "4bit").quantized[loop.runner.family.vision.blocks[0].mlp.up.modules[0]]["bits"]
+        == 4
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
 def test_calibration_passes_through_recurrent_layers_experts_and_shared_caches(name, tmp_path):
     loop = built(tiny_folder(name), tmp_path, weights="4bit")
     planned = {linear.modules[0]: bits for linear, bits in quantize_model.plan(loop.runner.family, 4).items()}
-    assert {module: bits for module, (_, bits) in EngineFiles.open(tmp_path).quantized.items()} == planned
+    assert {module: each["bits"] for module, each in EngineFiles.open(tmp_path).quantized.items()} == planned
     assert all(
         getattr(layer.ffn, "router", None) is None or layer.ffn.router.bits == 16
         for layer in loop.runner.decoder.layers
@@ -73,6 +76,6 @@ def test_the_memory_limit_counts_the_bytes_that_are_loaded(weights, tmp_path, mo
     runner = built(tiny_folder("llava"), tmp_path, weights=weights).runner
     loaded = [
         runner.decoder.head,
-        *(m for x in runner.decoder.layers for m in (x.mixer.qkv, x.mixer.out, x.ffn.up, x.ffn.down)),
+        *(m for x in runner.decoder.layers for m in (*x.mixer.qkv, x.mixer.out, x.ffn.up, x.ffn.down)),
     ]
     assert limits.bytes_a_token(runner.family, weights, 0) == pytest.approx(sum(m.nbytes for m in loaded), rel=0.05)

@@ -17,7 +17,7 @@ from vlmchat.models import engines
 from vlmchat.models.catalogue import Shape
 from vlmchat.request import ResolvedModel, Weights
 
-RECIPE = 3
+RECIPE = 4
 """Raise this whenever a change to the quantization or to the kernels' settings makes built engines wrong or slower."""
 
 

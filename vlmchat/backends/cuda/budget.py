@@ -50,7 +50,7 @@ def working_bytes(family: SpecFamily, target: ResolvedModel) -> int:
 
 
 def needs(shape: Shape, device: str, weights: Weights) -> memory.Needs:
-    """Tiles are encoded a few at a time, so their number does not count. Quantized files are read as floats."""
-    shape = replace(shape, tiles=0, quantized_bytes=0)
+    """Tiles are encoded a few at a time, so their number does not count."""
+    shape = replace(shape, tiles=0)
     working = _working_bytes(shape.tile_patches * shape.vision_width) + _RUNTIME_BYTES
     return memory.estimate(shape, device, memory.weight_bytes(shape, device, weights), 1, working)

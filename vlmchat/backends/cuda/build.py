@@ -1,4 +1,4 @@
-"""Building an engine: quantize the weights, compile every kernel that a request may need, and tune."""
+"""Building an engine: repack or quantize the weights, compile every kernel that a request may need, and tune."""
 
 from contextlib import closing, suppress
 from pathlib import Path

@@ -1,7 +1,9 @@
-"""CUDA plumbing: choosing the card, copies that do not block, CUDA graphs, and free memory."""
+"""CUDA plumbing: choosing the card, copies that do not block, mapped host memory, CUDA graphs, and free memory."""
 
+import ctypes
 import gc
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
@@ -13,6 +15,8 @@ from torch import Tensor
 
 from vlmchat.errors import VlmchatError
 from vlmchat.text import human_size
+
+_PORTABLE_AND_MAPPED = 3
 
 
 def use_card(name: str) -> torch.device:
@@ -33,6 +37,30 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     staged = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=device.type == "cuda")
     staged.numpy()[...] = array
     return staged.to(device, non_blocking=True)
+
+
+class _Mapped:
+    """A copy of a tensor in page-locked memory. PyTorch's own rounds each size up to a power of two, and keeps it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        if driver.cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(tensor.nbytes), _PORTABLE_AND_MAPPED):
+            raise torch.OutOfMemoryError("the host has too little memory to lock")
+        weakref.finalize(self, driver.cuMemFreeHost, address).atexit = False
+        ctypes.memmove(address, tensor.data_ptr(), tensor.nbytes)
+        self.__cuda_array_interface__ = {
+            "shape": (tensor.nbytes,),
+            "typestr": "|u1",
+            "data": (address.value, False),
+            "version": 2,
+        }
+
+
+def in_host_memory(tensor: Tensor, device: torch.device) -> Tensor:
+    """A tensor of the device whose bytes stay on the host. Kernels read them over the bus."""
+    if device.type != "cuda":
+        return tensor
+    return torch.as_tensor(_Mapped(tensor.contiguous()), device=device).view(tensor.dtype).view(tensor.shape)
 
 
 @cache

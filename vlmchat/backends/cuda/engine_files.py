@@ -4,13 +4,15 @@ Whatever is not quantized is read from the checkpoint, so an engine with full we
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
+from vlmchat.backends.cuda.device import in_host_memory
 from vlmchat.backends.cuda.kernels import Setting
 from vlmchat.backends.cuda.matrix import Matrix
 from vlmchat.errors import DamagedEngineError, VlmchatError
@@ -18,6 +20,7 @@ from vlmchat.families.spec import Linear
 
 _LIST = "engine.json"
 _VERSION = 1
+_SIZES = ("inputs", "bits", "blocked", "zero")
 
 
 def _damaged(file: Path, problem: object) -> DamagedEngineError:
@@ -27,8 +30,8 @@ def _damaged(file: Path, problem: object) -> DamagedEngineError:
 @dataclass
 class EngineFiles:
     folder: Path
-    quantized: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """Inputs and bits, by the first module of a `Linear`."""
+    quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The fields of a `Matrix` that are no tensors, by the first module of a `Linear`."""
     settings: dict[str, Setting] = field(default_factory=dict)
 
     @classmethod
@@ -48,19 +51,26 @@ class EngineFiles:
     def _file(self, linear: Linear) -> Path:
         return self.folder / f"{linear.modules[0]}.safetensors"
 
-    def write(self, linear: Linear, matrix: Matrix) -> None:
-        parts = {"values": matrix.values, "scales": matrix.scales, "bias": matrix.bias}
-        self._file(linear).write_bytes(save({name: part.cpu() for name, part in parts.items() if part is not None}))
-        self.quantized[linear.modules[0]] = matrix.inputs, matrix.bits
+    def __contains__(self, linear: Linear) -> bool:
+        return linear.modules[0] in self.quantized
 
-    def read(self, linear: Linear, device: torch.device, dtype: torch.dtype) -> Matrix | None:
-        """`None` for a matrix that is not quantized."""
-        if linear.modules[0] not in self.quantized:
-            return None
-        inputs, bits = self.quantized[linear.modules[0]]
+    def nbytes(self, module: str) -> int:
+        file = self._file(Linear(module))
+        try:
+            return file.stat().st_size
+        except OSError as error:
+            raise _damaged(file, error) from error
+
+    def write(self, linear: Linear, matrix: Matrix) -> None:
+        self._file(linear).write_bytes(save({name: tensor.cpu() for name, tensor in matrix.tensors.items()}))
+        self.quantized[linear.modules[0]] = {name: getattr(matrix, name) for name in _SIZES}
+
+    def read(self, linear: Linear, device: torch.device, dtype: torch.dtype, offloaded: bool = False) -> Matrix:
         try:
             parts = load_file(self._file(linear))
-            bias = parts["bias"].to(device, dtype) if "bias" in parts else None
-            return Matrix(parts["values"].to(device), inputs, bias, bits, parts["scales"].to(device))
-        except (OSError, SafetensorError, KeyError) as error:
+            bias = parts.pop("bias").to(device, dtype) if "bias" in parts else None
+            matrix = Matrix(**parts, **self.quantized[linear.modules[0]], offloaded=offloaded)  # type: ignore[arg-type]
+        except (OSError, SafetensorError, TypeError) as error:
             raise _damaged(self._file(linear), error) from error
+        placed = matrix.changed(lambda tensor: in_host_memory(tensor, device) if offloaded else tensor.to(device))
+        return replace(placed, bias=bias)

@@ -1,6 +1,6 @@
-"""The operations of `torch_ops.py` as Triton kernels. Products of many tokens with 16-bit weights stay with cuBLAS."""
+"""The operations of `torch_ops.py` as Triton kernels. Products of many tokens stay with cuBLAS where it is faster."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 
@@ -14,14 +14,17 @@ from vlmchat.backends.cuda.kernels import (
     attention,
     decode_attention,
     delta_rule,
+    experts,
     matmul,
     matvec,
+    packed,
     resize,
     rowwise,
     sampling,
 )
 from vlmchat.backends.cuda.kernels.rope import rope
 from vlmchat.backends.cuda.matrix import FULL, Matrix
+from vlmchat.backends.cuda.support import DATA_CENTRE, HOPPER
 from vlmchat.backends.cuda.torch_ops import Gating, TorchOps
 from vlmchat.backends.cuda.weights import DeltaRule, Heads, NormWeights
 from vlmchat.families.spec import Activation
@@ -35,15 +38,25 @@ def _layer_normed(heads: Heads) -> bool:
     return any(norm and norm.centred for norm in (heads.q_norm, heads.k_norm, heads.v_norm))
 
 
+def _use(matrix: Matrix) -> str:
+    return f"{matrix.outputs}x{matrix.inputs}/{matrix.bits}"
+
+
 class FusedOps(TorchOps):
     most_rows = 64
     filters = tuple(resize.FILTERS)
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, overlap: bool, multiprocessors: int, chosen: dict[str, Setting]
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        capability: tuple[int, int],
+        multiprocessors: int,
+        chosen: dict[str, Setting],
     ) -> None:
         super().__init__(device, dtype)
-        self.overlap = overlap
+        self.overlap = capability >= HOPPER
+        self._outruns_matmul = capability[0] in DATA_CENTRE
         self.chosen = chosen
         """By the name of a kernel's use. A use that is missing gets the first of its candidates."""
         self.uses: Uses | None = None
@@ -66,7 +79,10 @@ class FusedOps(TorchOps):
             self.uses.setdefault(use, (candidates(), []))[1].append(launch)
 
     def _has_kernel(self, x: Tensor, matrix: Matrix) -> bool:
-        return matrix.bits != FULL or x.shape[0] <= self.most_rows
+        """On a long prompt `matmul` would fetch offloaded weights many times, or keep fast tensor cores waiting."""
+        if matrix.bits == FULL:
+            return x.shape[0] <= self.most_rows
+        return x.shape[0] <= matmul.MANY or not (matrix.offloaded or self._outruns_matmul)
 
     def _project(
         self,
@@ -78,7 +94,7 @@ class FusedOps(TorchOps):
         gated: bool = False,
         add: bool = False,
     ) -> None:
-        use, tokens = f"{matrix.outputs}x{matrix.inputs}/{matrix.bits}", x.shape[0]
+        use, tokens = _use(matrix), x.shape[0]
         alone = tokens == 1 and self.most_rows
         if norm and (norm.centred or not alone):
             x, norm = self.norm(x, norm), None
@@ -93,10 +109,8 @@ class FusedOps(TorchOps):
     def resize(self, source: Tensor, width: int, height: int, resample: Resampling) -> Tensor:
         return resize.resize(source, width, height, resample)
 
-    def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
-        return (
-            matrix.values.index_select(0, ids) if matrix.bits == FULL else rowwise.dequantize(matrix, self.dtype, ids)
-        )
+    def lookup(self, matrix: Matrix, ids: Tensor | slice) -> Tensor:
+        return matrix.values[ids] if matrix.bits == FULL else packed.dequantize(matrix, self.dtype, ids)
 
     def norm(self, x: Tensor, norm: NormWeights) -> Tensor:
         if norm.centred or not x.is_contiguous() or not self.most_rows:
@@ -123,6 +137,14 @@ class FusedOps(TorchOps):
         self._project(y, x, matrix, norm, activation, gated)
         return y
 
+    def linears(self, x: Tensor, matrices: Sequence[Matrix], norm: NormWeights) -> Tensor:
+        if len(x) > 1 or not self.most_rows:
+            return super().linears(x, matrices, norm)
+        y = x.new_empty(1, sum(counts := [matrix.outputs for matrix in matrices]))
+        for own, matrix in zip(y.split(counts, 1), matrices, strict=True):
+            self._project(own, x, matrix, norm)
+        return y
+
     def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
         if self._has_kernel(x, matrix):
             self._project(total, x, matrix, add=True)
@@ -141,22 +163,31 @@ class FusedOps(TorchOps):
         else:
             super().score(logits, x, head, norm)
 
-    def gate(self, x: Tensor, gates: Tensor, activation: Gating) -> Tensor:
-        return rowwise.gate(x, gates, activation, self.overlap)
+    def gate(self, x: Tensor, gates: Tensor, activation: Gating, norm: NormWeights | None = None) -> Tensor:
+        return rowwise.gate(x, gates, activation, norm, self.overlap)
+
+    def route(self, scores: Tensor, top_k: int, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        return experts.route(scores, top_k, scale, self.overlap)
+
+    def add_mixture(
+        self, total: Tensor, outputs: Tensor, shares: Tensor, shared: Tensor | None = None, gate: Tensor | None = None
+    ) -> None:
+        experts.add_mixture(total, outputs, shares, shared, gate, self.overlap)
 
     def experts(
-        self, x: Tensor, chosen: Tensor, count: int, up: Matrix, down: Matrix, activation: Activation
+        self, x: Tensor, norm: NormWeights, chosen: Tensor, up: Matrix, down: Matrix, activation: Activation
     ) -> Tensor:
         """While few tokens share an expert, each is multiplied by itself. Otherwise they are sorted by expert."""
+        count = down.outputs // x.shape[1]
         middle, y = (x.new_empty(chosen.numel(), width) for width in (down.inputs, x.shape[1]))
-        products = (middle, x, up, activation), (y, middle, down, None)
         if chosen.numel() <= count // 2:
-            for out, inputs, matrix, own in products:
-                matvec.expert_matvec(out, inputs, matrix, count, chosen, own, matvec.settings(matrix)[0])
+            for product in (middle, x, up, norm, activation, True), (y, middle, down, None, None, False):
+                launch = partial(matvec.matvec, *product, False, self.overlap, experts=chosen)
+                self._tuned(f"experts {_use(product[2])}", partial(matvec.settings, product[2]), launch)
         else:
-            experts, order = chosen.flatten().sort(stable=True)
-            routes = matmul.Routes(order, torch.searchsorted(experts, self._arange(count), right=True), len(x))
-            for out, inputs, matrix, own in products:
+            ranked, order = chosen.flatten().sort(stable=True)
+            routes = matmul.Routes(order, torch.searchsorted(ranked, self._arange(count), right=True), len(x))
+            for out, inputs, matrix, own in (middle, self.norm(x, norm), up, activation), (y, middle, down, None):
                 (setting,) = matmul.settings(matrix, 16 if len(x) <= self.most_rows else 64, self._multiprocessors)
                 matmul.matmul(out, inputs, matrix, own, bool(own), False, self._scratch, False, setting, routes)
         return y.view(*chosen.shape, -1)

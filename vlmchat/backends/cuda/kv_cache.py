@@ -44,10 +44,15 @@ def _state_sizes(spec: DecoderSpec) -> dict[int, int]:
     }
 
 
+def cache_bytes(ops: TorchOps, spec: DecoderSpec, context_tokens: int) -> int:
+    page_bytes = sum(map(prod, _page_shapes(spec).values())) * ops.dtype.itemsize
+    return int(4 * _LEAST_STATES * sum(_state_sizes(spec).values()) + (1 + pages_for(context_tokens)) * page_bytes)
+
+
 def fitting_tokens(ops: TorchOps, spec: DecoderSpec, room_bytes: int) -> int:
     """The longest context whose cache fits."""
-    page_bytes = sum(map(prod, _page_shapes(spec).values())) * ops.dtype.itemsize
-    return int(((room_bytes - 4 * _LEAST_STATES * sum(_state_sizes(spec).values())) // page_bytes - 1) * PAGE)
+    least = cache_bytes(ops, spec, 0)
+    return (room_bytes - least) // (cache_bytes(ops, spec, PAGE) - least) * PAGE
 
 
 class Cache:

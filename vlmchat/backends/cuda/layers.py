@@ -3,7 +3,7 @@
 Each adds its branch to `x`, which is `[tokens, width]`. Any layer scale is multiplied into the branch's last matrix.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -37,6 +37,14 @@ def _linear(
     return ops.activate(y, activation, gated) if activation else y
 
 
+def _side_by_side(ops: TorchOps, x: Tensor, matrices: Sequence[Matrix], norm: NormWeights) -> Tensor:
+    if len(matrices) == 1:
+        return _linear(ops, x, matrices[0], norm)
+    if any(matrix.clamps for matrix in matrices):
+        return torch.cat([_linear(ops, x, matrix, norm) for matrix in matrices], 1)
+    return ops.linears(x, matrices, norm)
+
+
 def _add(ops: TorchOps, total: Tensor, x: Tensor, matrix: Matrix, norm: NormWeights | None) -> None:
     if norm:
         ops.add_norm(total, _linear(ops, x, matrix), norm)
@@ -54,14 +62,15 @@ def _slices(x: Tensor, middle: int) -> tuple[Tensor, ...]:
 @dataclass(frozen=True, eq=False)
 class AttentionLayer:
     norm: NormWeights
-    qkv: Matrix
+    qkv: Sequence[Matrix]
+    """Several, where a file gives q, k and v different types."""
     heads: Heads
     gated: bool
     out: Matrix
     out_norm: NormWeights | None
 
     def __call__(self, ops: TorchOps, x: Tensor, attend: Callable[[Tensor, Heads], Tensor]) -> None:
-        qkv = _linear(ops, x, self.qkv, self.norm)
+        qkv = _side_by_side(ops, x, self.qkv, self.norm)
         mixed = attend(qkv, self.heads)
         if self.gated:
             mixed = ops.gate(mixed, qkv[:, -mixed.shape[1] :], "sigmoid")
@@ -71,17 +80,16 @@ class AttentionLayer:
 @dataclass(frozen=True, eq=False)
 class DeltaNetLayer:
     norm: NormWeights
-    qkvz: Matrix
+    qkvz: Sequence[Matrix]
     ba: Matrix
     rule: DeltaRule
     head_norm: NormWeights
     out: Matrix
 
     def __call__(self, ops: TorchOps, x: Tensor, states: Tensor, batch: Rows | Spans) -> None:
-        qkvz, ba = (ops.linear(x, matrix, self.norm) for matrix in (self.qkvz, self.ba))
+        qkvz, ba = _side_by_side(ops, x, self.qkvz, self.norm), ops.linear(x, self.ba, self.norm)
         mixed = ops.delta_rule(qkvz, ba, self.rule, states, batch)
-        normed = ops.norm(mixed.view(-1, self.rule.value_size), self.head_norm).view(mixed.shape)
-        ops.add_linear(x, ops.gate(normed, qkvz[:, -mixed.shape[1] :], "silu"), self.out)
+        ops.add_linear(x, ops.gate(mixed, qkvz[:, -mixed.shape[1] :], "silu", self.head_norm), self.out)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,22 +127,25 @@ class ExpertsLayer:
 
     def __call__(self, ops: TorchOps, x: Tensor) -> None:
         for rows in _slices(x, self.top_k * x.shape[1]):
-            y = self._routed(ops, rows)
-            if self.shared:
-                y += self._shared(ops, rows, self.shared)
-            rows += ops.norm(y, self.out_norm) if self.out_norm else y
+            self._add(ops, rows)
 
-    def _routed(self, ops: TorchOps, x: Tensor) -> Tensor:
-        scores, chosen = ops.linear(x, self.router, self.router_norm).topk(self.top_k, sorted=False)
-        shares = scores.softmax(1) if self.expert_scale is None else scores.softmax(1) * self.expert_scale[chosen]
-        outputs = ops.experts(ops.norm(x, self.norm), chosen, self.router.outputs, self.up, self.down, self.activation)
-        routed = torch.bmm(shares[:, None], outputs)[:, 0]
-        return ops.norm(routed, self.routed_norm) if self.routed_norm else routed
+    def _add(self, ops: TorchOps, x: Tensor) -> None:
+        shares, chosen = ops.route(ops.linear(x, self.router, self.router_norm), self.top_k, self.expert_scale)
+        outputs = ops.experts(x, self.norm, chosen, self.up, self.down, self.activation)
+        shared = self._shared(ops, x, self.shared) if self.shared else None
+        gate = ops.linear(x, self.shared_gate, self.norm) if self.shared_gate else None
+        if not (self.routed_norm or self.out_norm):
+            ops.add_mixture(x, outputs, shares, shared, gate)
+            return
+        ops.add_mixture(y := torch.zeros_like(x), outputs, shares)
+        y = ops.norm(y, self.routed_norm) if self.routed_norm else y
+        if shared is not None:
+            y += shared if gate is None else shared * gate.sigmoid()
+        x += ops.norm(y, self.out_norm) if self.out_norm else y
 
     def _shared(self, ops: TorchOps, x: Tensor, shared: MlpLayer) -> Tensor:
         y = ops.linear(shared.middle(ops, x), shared.down)
-        y = ops.norm(y, shared.out_norm) if shared.out_norm else y
-        return y * ops.linear(x, self.shared_gate, self.norm).sigmoid() if self.shared_gate else y
+        return ops.norm(y, shared.out_norm) if shared.out_norm else y
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,9 @@
 """From the names in a spec to weights on the device, one tensor at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
+from itertools import groupby
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ _VALUES_AT_ONCE = 1 << 28
 class Loader:
     def __init__(self, checkpoint: Checkpoint, files: EngineFiles, ops: TorchOps) -> None:
         self.ops = ops
+        self.offloaded: Collection[str] = ()
+        """The first modules of the quantized matrices that stay in the host's memory."""
         self._checkpoint = checkpoint
         self._files = files
         self._open: Callable[[Path], Any] = cache(lambda path: safe_open(path, "pt"))
@@ -57,25 +60,34 @@ class Loader:
 
     def matrix(self, linear: Linear, gated: bool = False, scale: str | None = None) -> Matrix:
         """From the engine if it is quantized there. `scale` names a tensor that multiplies the outputs."""
-        matrix = self._files.read(linear, self.ops.device, self.ops.dtype) or self._whole(linear, gated, scale)
+        if linear in self._files:
+            matrix = self._files.read(linear, self.ops.device, self.ops.dtype, linear.modules[0] in self.offloaded)
+        else:
+            matrix = self._whole(linear, gated, scale)
         return replace(matrix, clamps=self._clamps(linear, gated))
 
-    def _whole(self, linear: Linear, gated: bool, scale: str | None) -> Matrix:
-        def joined(parts: list[Tensor]) -> Tensor:
-            return _joined(parts, gated) * self.tensor(scale).view(-1, 1) if scale else _joined(parts, gated)
+    def _matrices(self, linear: Linear) -> list[Matrix]:
+        return [self.matrix(part) for part in parts_of(self._checkpoint, linear)]
 
-        weights = [self.tensor(f"{module}.weight").flatten(1) for module in linear.modules]
+    def _whole(self, linear: Linear, gated: bool, scale: str | None) -> Matrix:
+        weights = joined([self.tensor(f"{module}.weight").flatten(1) for module in linear.modules], gated)
+        matrix = Matrix(weights, weights.shape[1], self.biases(linear, gated))
+        return (
+            matrix.changed(lambda rows: rows * self.tensor(scale).view(-1, *[1] * (rows.ndim - 1))) if scale else matrix
+        )
+
+    def biases(self, linear: Linear, gated: bool) -> Tensor | None:
         biases = [self._bias(module) for module in linear.modules]
-        if all(bias is None for bias in biases):
-            return Matrix(joined(weights), weights[0].shape[1])
-        filled = [w.new_zeros(len(w), 1) if b is None else b[:, None] for w, b in zip(weights, biases, strict=True)]
-        return Matrix(joined(weights), weights[0].shape[1], joined(filled).flatten())
+        if (some := next((bias for bias in biases if bias is not None), None)) is None:
+            return None
+        counts = [self._checkpoint.shape(f"{module}.weight")[0] for module in linear.modules]
+        return joined([some.new_zeros(n) if own is None else own for n, own in zip(counts, biases, strict=True)], gated)
 
     def _clamps(self, linear: Linear, gated: bool) -> Clamps | None:
         if not (clamps := self._checkpoint.clamps(linear)):
             return None
         counts = [self._checkpoint.shape(f"{module}.weight")[0] for module in linear.modules]
-        bounds = _joined([torch.tensor([own] * count) for own, count in zip(clamps, counts, strict=True)], gated)
+        bounds = joined([torch.tensor([own] * count) for own, count in zip(clamps, counts, strict=True)], gated)
         inputs = [
             (low, high, (bounds[:, :2] == torch.tensor([low, high])).all(1).to(self.ops.device))
             for low, high in dict.fromkeys(own[:2] for own in clamps)
@@ -87,7 +99,7 @@ class Loader:
         heads = Heads(spec.heads, spec.kv_heads, spec.head_dim, q_norm, k_norm, v_norm)
         return layers.AttentionLayer(
             norm=self.norm(spec.norm),
-            qkv=self.matrix(spec.qkv),
+            qkv=self._matrices(spec.qkv),
             heads=replace(
                 heads, window=spec.sliding_window, bidirectional=spec.bidirectional, stores=spec.kv_source is None
             ),
@@ -101,7 +113,7 @@ class Loader:
         sizes = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
         return layers.DeltaNetLayer(
             norm=self.norm(spec.norm),
-            qkvz=self.matrix(spec.qkvz),
+            qkvz=self._matrices(spec.qkvz),
             ba=self.matrix(spec.ba),
             rule=DeltaRule(*sizes, conv[:, 0].T.contiguous(), decay, dt_bias),
             head_norm=self.norm(spec.head_norm),
@@ -143,7 +155,12 @@ class Loader:
         )
 
 
-def _joined(parts: list[Tensor], gated: bool) -> Tensor:
+def parts_of(checkpoint: Checkpoint, linear: Linear) -> list[Linear]:
+    """Its runs of modules that are stored in one type."""
+    return [Linear(*run) for _, run in groupby(linear.modules, lambda name: checkpoint.quantization(f"{name}.weight"))]
+
+
+def joined(parts: list[Tensor], gated: bool) -> Tensor:
     """The rows of all the parts. When gated, those of the first half alternate with those of the second."""
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
     return torch.stack(rows.chunk(2), 1).flatten(0, 1) if gated else rows

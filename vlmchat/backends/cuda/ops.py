@@ -4,7 +4,7 @@ import torch
 
 from vlmchat.backends.cuda.device import use_card
 from vlmchat.backends.cuda.kernels import Setting
-from vlmchat.backends.cuda.support import AMPERE, HOPPER, without_kernels
+from vlmchat.backends.cuda.support import AMPERE, without_kernels
 from vlmchat.backends.cuda.torch_ops import TorchOps
 
 
@@ -27,4 +27,4 @@ def open_ops(name: str, settings: dict[str, Setting], overflows_float16: bool) -
     from vlmchat.backends.cuda.fused import FusedOps  # Triton may be missing
 
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    return FusedOps(device, torch.bfloat16, capability >= HOPPER, multiprocessors, settings)
+    return FusedOps(device, torch.bfloat16, capability, multiprocessors, settings)

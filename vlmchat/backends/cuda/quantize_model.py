@@ -1,15 +1,17 @@
 """Quantizing a model: which matrices get how many bits, and the pass over them. The card holds one layer at a time."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from vlmchat.backends.cuda import calibration, quantize
+from vlmchat.backends.cuda import calibration, convert, offload, quantize
 from vlmchat.backends.cuda.decoder import Embedding, Pass, row_format, table_of
 from vlmchat.backends.cuda.encoder import Encoder
 from vlmchat.backends.cuda.engine_files import EngineFiles
 from vlmchat.backends.cuda.kv_cache import Cache
-from vlmchat.backends.cuda.loader import Loader
+from vlmchat.backends.cuda.loader import Loader, parts_of
 from vlmchat.backends.cuda.matrix import Matrix
 from vlmchat.backends.cuda.prefill import spans_of, tokens_of
 from vlmchat.backends.cuda.torch_ops import TorchOps
@@ -17,16 +19,21 @@ from vlmchat.backends.cuda.weights import NormWeights
 from vlmchat.backends.runner import Chunk
 from vlmchat.events import Progress, Report
 from vlmchat.families.base import SpecFamily
-from vlmchat.families.spec import Activation, DeltaNet, Experts, Linear
+from vlmchat.families.spec import Activation, Attention, DeltaNet, Experts, Linear
 
 _LARGE_TOWER = {8: 500_000_000, 4: 2_000_000_000}
 """The parameters from which a vision tower gets these bits. Quantizing a small one costs time and saves little."""
 
 
 def plan(family: SpecFamily, bits: int) -> dict[Linear, int]:
-    """The bits of each matrix that is quantized. The vocabulary and the layers that are hurt most keep 8."""
-    decoder, tower = family.decoder, family.vision.blocks
-    parameters = family.checkpoint.count(*family.vision.linears)
+    """The bits of each matrix that is quantized. The vocabulary and the layers that are hurt most keep 8.
+
+    For a matrix that comes quantized, 8 means that it stays as it is. That is so for all of a model that has fewer.
+    """
+    checkpoint, decoder, tower = family.checkpoint, family.decoder, family.vision.blocks
+    stored = (checkpoint.quantization(f"{module}.weight") for linear in decoder.linears for module in linear.modules)
+    bits = 8 if any(kind and kind.bits < 8 for kind in stored) else bits
+    parameters = checkpoint.count(*family.vision.linears)
     chosen = {table_of(decoder.embedding): 8, decoder.head: 8}
     if decoder.per_layer:
         chosen[table_of(decoder.per_layer.table)] = 8
@@ -41,7 +48,14 @@ def plan(family: SpecFamily, bits: int) -> dict[Linear, int]:
     # These are small, and steer much.
     whole = [block.mixer.ba for block in decoder.blocks if isinstance(block.mixer, DeltaNet)]
     whole += [linear for each in _experts(family) for linear in (each.router, each.shared_gate) if linear]
-    return {linear: own for linear, own in chosen.items() if linear not in whole}
+    mixers = [block.mixer for block in (*decoder.blocks, *tower)]
+    split = {mixer.qkv if isinstance(mixer, Attention) else mixer.qkvz for mixer in mixers}
+    return {
+        part: own
+        for linear, own in chosen.items()
+        if linear not in whole
+        for part in (parts_of(checkpoint, linear) if linear in split else (linear,))
+    }
 
 
 def _experts(family: SpecFamily) -> list[Experts]:
@@ -57,14 +71,20 @@ class _Quantizer(Loader):
         routed = {linear for each in _experts(family) for linear in (each.up, each.down)}  # each sees too few tokens
         self.calibrated = {linear for linear in family.decoder.linears if self.plan.get(linear) == 4} - routed
         self.pending: dict[Linear, Matrix] = {}
+        self.offloaded = offload.always(family.decoder)
         self._report = report
 
     def matrix(self, linear: Linear, gated: bool = False, scale: str | None = None) -> Matrix:
+        if linear in self.plan and linear not in self.calibrated and linear not in self._files:
+            if scale:
+                matrix = quantize.round_to_nearest(self._whole(linear, gated, scale), self.plan[linear])
+            else:
+                matrix = convert.quantized(self._checkpoint, linear, gated, self.plan[linear], self.ops.device)
+                matrix = replace(matrix, bias=self.biases(linear, gated))
+            self.keep(linear, matrix)
         matrix = super().matrix(linear, gated, scale)
         if linear in self.calibrated:
             self.pending[linear] = matrix
-        elif linear in self.plan and matrix.scales is None:
-            self.keep(linear, matrix := quantize.round_to_nearest(matrix, self.plan[linear]))
         return matrix
 
     def keep(self, linear: Linear, matrix: Matrix) -> None:

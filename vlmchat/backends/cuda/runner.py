@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from vlmchat.backends import memory
-from vlmchat.backends.cuda import budget
+from vlmchat.backends.cuda import budget, offload
 from vlmchat.backends.cuda.decode import DecodeSteps
 from vlmchat.backends.cuda.decoder import Decoder, row_format
 from vlmchat.backends.cuda.device import Fence, free_bytes, out_of_memory, upload
 from vlmchat.backends.cuda.encoder import Encoder
 from vlmchat.backends.cuda.engine_files import EngineFiles
-from vlmchat.backends.cuda.kv_cache import Cache, PagedState, fitting_tokens, pages_for
+from vlmchat.backends.cuda.kv_cache import Cache, PagedState, cache_bytes, fitting_tokens, pages_for
 from vlmchat.backends.cuda.loader import Loader
 from vlmchat.backends.cuda.ops import open_ops
 from vlmchat.backends.cuda.pixels import Tile
@@ -29,6 +29,8 @@ from vlmchat.request import ResolvedModel
 from vlmchat.text import human_size
 
 _LONGEST_CONTEXT, _SHORTEST_CONTEXT = 32768, 2048
+_USEFUL_CONTEXT = 8192
+"""Weights go to the host's memory until so many tokens fit."""
 _DRAFT_ROWS, _LONGEST_DRAFT = 16, 7
 """Up to 16 rows, a step takes hardly longer than for two."""
 _LEAST_DRAFTED = 3
@@ -53,17 +55,19 @@ class CudaRunner(StepRunner[PagedState, Tensor]):
         self.step_tiles = budget.step_tiles(family, target.device)
         self._prefilled = Fence(self.ops.device)
         with suppress(torch.OutOfMemoryError):
-            if self._load(Loader(family.checkpoint, files, self.ops), context_tokens or _LONGEST_CONTEXT):
+            if self._load(files, context_tokens or _LONGEST_CONTEXT):
                 return
         self.close()
         raise too_big(family, target, self.ops.device)
 
-    def _load(self, loader: Loader, most_tokens: int) -> bool:
+    def _load(self, files: EngineFiles, most_tokens: int) -> bool:
+        loader, wanted = Loader(self.family.checkpoint, files, self.ops), min(self.family.context_tokens, most_tokens)
         self.encoder = Encoder(self.family, loader)
-        self.decoder = Decoder(self.family.decoder, loader)
         working = budget.working_bytes(self.family, self.target)
+        cache = cache_bytes(self.ops, self.family.decoder, min(wanted, _USEFUL_CONTEXT))
+        loader.offloaded = offload.choose(self.family, files, free_bytes(self.ops.device) - working - cache)
+        self.decoder = Decoder(self.family.decoder, loader)
         fitting = fitting_tokens(self.ops, self.family.decoder, free_bytes(self.ops.device) - working)
-        wanted = min(self.family.context_tokens, most_tokens)
         self.context_tokens = min(wanted, fitting)
         if self.context_tokens < min(wanted, _SHORTEST_CONTEXT):
             return False

@@ -9,6 +9,8 @@ from pathlib import Path
 AMPERE = (8, 0)
 HOPPER = (9, 0)
 OLDEST = (7, 0)
+DATA_CENTRE = (9, 10)
+"""The major versions of the cards whose tensor cores are faster than weights can be dequantized for them."""
 
 
 def without_kernels(capability: tuple[int, int]) -> str | None:

@@ -5,7 +5,7 @@ This is what the kernels are tested against, and what runs where Triton cannot. 
 of the cache, or -1 for a picture's.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
@@ -49,7 +49,7 @@ class TorchOps:
         """Of bytes `[height, width, 3]`, as Pillow does it."""
         raise NotImplementedError
 
-    def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
+    def lookup(self, matrix: Matrix, ids: Tensor | slice) -> Tensor:
         """These rows of the matrix, as floats."""
         return dequantize(matrix, self.dtype, ids)
 
@@ -61,13 +61,19 @@ class TorchOps:
     def activate(self, x: Tensor, activation: Activation, gated: bool = False) -> Tensor:
         return _ACTIVATIONS[activation](x[:, ::2]) * x[:, 1::2] if gated else _ACTIVATIONS[activation](x)
 
+    def _slices(self, matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
+        """Some rows at a time, as floats."""
+        count = max(_VALUES_AT_ONCE // matrix.inputs // 256, 1) * 256
+        for start in range(0, matrix.outputs, count):
+            yield (rows := slice(start, min(start + count, matrix.outputs))), self.lookup(matrix, rows)
+
     def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.scales is None:
             return functional.linear(x, matrix.values, matrix.bias)
-        count = max(_VALUES_AT_ONCE // matrix.inputs, 1)
-        parts = (dequantize(matrix, self.dtype, slice(row, row + count)) for row in range(0, matrix.outputs, count))
-        y = torch.cat([functional.linear(x, part) for part in parts], 1)
-        return y if matrix.bias is None else y + matrix.bias
+        y = x.new_empty(len(x), matrix.outputs)
+        for rows, weights in self._slices(matrix):
+            torch.mm(x, weights.T, out=y[:, rows])
+        return y if matrix.bias is None else y.add_(matrix.bias)
 
     def linear(
         self,
@@ -81,12 +87,20 @@ class TorchOps:
         y = self._product(self.norm(x, norm) if norm else x, matrix)
         return self.activate(y, activation, gated) if activation else y
 
+    def linears(self, x: Tensor, matrices: Sequence[Matrix], norm: NormWeights) -> Tensor:
+        """The outputs of each, side by side."""
+        x = self.norm(x, norm)
+        return torch.cat([self.linear(x, matrix) for matrix in matrices], 1)
+
     def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
         """`total += matrix @ x`"""
-        if matrix.bias is None and matrix.scales is None:
+        if matrix.bias is not None:
+            total += self._product(x, matrix)
+        elif matrix.scales is None:
             total.addmm_(x, matrix.values.T)
         else:
-            total += self._product(x, matrix)
+            for rows, weights in self._slices(matrix):
+                total[:, rows].addmm_(x, weights.T)
 
     def add_norm(self, total: Tensor, x: Tensor, norm: NormWeights) -> None:
         """`total += norm(x)`"""
@@ -96,14 +110,30 @@ class TorchOps:
         """Write the float32 logits of the tokens in `x`."""
         logits.copy_(self.linear(x, head, norm))
 
-    def gate(self, x: Tensor, gates: Tensor, activation: Gating) -> Tensor:
-        """`x * activate(gates)`. Both may be slices of wider rows."""
-        return x * _ACTIVATIONS[activation](gates)
+    def gate(self, x: Tensor, gates: Tensor, activation: Gating, norm: NormWeights | None = None) -> Tensor:
+        """`norm(x) * activate(gates)`, where the norm is of each head. Both may be slices of wider rows."""
+        normed = self.norm(x.reshape(-1, len(norm.gain)), norm).view(x.shape) if norm else x
+        return normed * _ACTIVATIONS[activation](gates)
+
+    def route(self, scores: Tensor, top_k: int, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The shares in float32 and the indices of each token's best experts, both `[tokens, top-k]`."""
+        best, chosen = scores.topk(top_k)
+        shares = best.softmax(1, torch.float32)
+        return shares if scale is None else shares * scale[chosen], chosen
+
+    def add_mixture(
+        self, total: Tensor, outputs: Tensor, shares: Tensor, shared: Tensor | None = None, gate: Tensor | None = None
+    ) -> None:
+        """`total += sum(shares * outputs) + sigmoid(gate) * shared`"""
+        total += torch.bmm(shares[:, None].to(outputs.dtype), outputs)[:, 0]
+        if shared is not None:
+            total += shared if gate is None else shared * gate.sigmoid()
 
     def experts(
-        self, x: Tensor, chosen: Tensor, count: int, up: Matrix, down: Matrix, activation: Activation
+        self, x: Tensor, norm: NormWeights, chosen: Tensor, up: Matrix, down: Matrix, activation: Activation
     ) -> Tensor:
-        """`[tokens, top-k, width]`: what each token's `chosen` experts make of it."""
+        """`[tokens, top-k, width]`: what each token's `chosen` experts make of `norm(x)`."""
+        x, count = self.norm(x, norm), down.outputs // x.shape[1]
 
         def through(x: Tensor, expert: Tensor | int) -> Tensor:
             rows = [expert * (each.outputs // count) + self._arange(each.outputs // count) for each in (up, down)]

@@ -68,7 +68,7 @@ def compiles(device: torch.device, launches: Iterable[Launch], setting: Setting)
 
 def _run_decoder(runner: CudaRunner) -> None:
     """With every number of tokens that has kernels of its own."""
-    for count in (1 << power for power in range(runner.max_sequences.bit_length() + 1)):
+    for count in (1 << power for power in range(runner.max_sequences.bit_length() + 2)):
         prompt = _text(runner, count)
         sampler = Sampler(Sampling(2, temperature=0.0, repetition_penalty=1.1), prompt)
         with closing(runner.new_state()) as state:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vlmchat.backends.cuda.batch import Rows, Spans
-from vlmchat.backends.cuda.kernels.overlap import wait
+from vlmchat.backends.cuda.kernels.overlap import let_next_start, wait
 from vlmchat.backends.cuda.kernels.rope import padded
 from vlmchat.backends.cuda.weights import DeltaRule
 
@@ -34,6 +34,7 @@ def _convolve(
     KEYS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One head of q, k or v of one token, through the convolution and SiLU. Those of q and k get unit length."""
+    let_next_start(OVERLAP)
     token, head, element = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
     first, count, old, new = _run(cache, extents, states, stride, STATE)
     channel = tl.minimum(head, 2 * KEYS) * KEY_SIZE + tl.maximum(head - 2 * KEYS, 0) * VALUE_SIZE + element
@@ -58,13 +59,14 @@ def _recur(
     STATE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, PADDED: tl.constexpr, VALUES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    let_next_start(OVERLAP)
     head, value, key = tl.program_id(1), tl.program_id(0) * VALUES + tl.arange(0, VALUES), tl.arange(0, PADDED)
     first, count, old, new = _run(cache, extents, states, stride, STATE)
     own = (TAPS - 1) * CHANNELS + (head * VALUE_SIZE + value[:, None]) * KEY_SIZE + key[None, :]
     inside = (value[:, None] < VALUE_SIZE) & (key[None, :] < KEY_SIZE)
     decay, bias, key_head = tl.load(decays + head), tl.load(biases + head), head // (HEADS // KEYS)
-    wait(OVERLAP)
     state = tl.load(old + own, inside, 0.0)
+    wait(OVERLAP)
     for token in tl.range(count, num_stages=4):
         row = first + token
         q = tl.load(qkv + row * CHANNELS + key_head * KEY_SIZE + key, key < KEY_SIZE, 0.0)[None, :]

@@ -15,7 +15,8 @@ from torch import Tensor
 from vlmchat.backends.cuda.kernels import Setting
 from vlmchat.backends.cuda.kernels.matvec import INTERPRETED
 from vlmchat.backends.cuda.kernels.overlap import let_next_start, wait
-from vlmchat.backends.cuda.kernels.rowwise import activated, scale_and_minimum
+from vlmchat.backends.cuda.kernels.packed import input_of, scale_and_minimum
+from vlmchat.backends.cuda.kernels.rowwise import activated
 from vlmchat.backends.cuda.matrix import FULL, Matrix
 from vlmchat.families.spec import Activation
 
@@ -41,26 +42,37 @@ def _load(pointers, inside, MASKED: tl.constexpr):
 
 
 @triton.jit
-def _group_scales(scales, start, GROUPS: tl.constexpr, GROUP_WORDS: tl.constexpr, BLOCK: tl.constexpr):
-    """The scales of `BLOCK` words from `start` on, for the rows that `scales` points at."""
+def _by_word(table, row, start, ENTRIES: tl.constexpr, L: tl.constexpr, BLOCK: tl.constexpr):
+    """`[rows, BLOCK]`: of a table with `ENTRIES` a row, the entry of each word from `start` on."""
+    WORDS: tl.constexpr = L.length // ENTRIES
     # With fewer elements than threads, Triton would have every thread fetch all of them.
-    COUNT: tl.constexpr = BLOCK // GROUP_WORDS if BLOCK > GROUP_WORDS else 2
-    group = tl.minimum((start + tl.arange(0, COUNT) * (BLOCK // COUNT)) // GROUP_WORDS, GROUPS - 1)
-    pairs = tl.load(scales[:, None] + group[None, :])[:, :, None]
-    spread = tl.broadcast_to(pairs, (pairs.shape[0], COUNT, BLOCK // COUNT))
-    return scale_and_minimum(tl.reshape(spread, (pairs.shape[0], BLOCK)))
+    COUNT: tl.constexpr = BLOCK // WORDS if BLOCK > WORDS else 2
+    if BLOCK > WORDS:
+        entry = start // BLOCK * COUNT + tl.arange(0, COUNT)[None, :]
+    else:
+        entry = (start + tl.arange(0, COUNT)[None, :] * (BLOCK // COUNT)) // WORDS
+    found = tl.load(table + row[:, None] * ENTRIES + entry, entry < ENTRIES, 0)[:, :, None]
+    return tl.reshape(tl.broadcast_to(found, (row.shape[0], COUNT, BLOCK // COUNT)), (row.shape[0], BLOCK))
 
 
 @triton.jit
-def _biased(words, plane, BITS: tl.constexpr):
-    """`2^BITS + q` in float32, made by rotating q to the top of a mantissa. A conversion is four times slower."""
-    left = (23 - BITS - plane * BITS) & 31
-    mask, exponent = (1 << BITS) - 1 << 23 - BITS, 127 + BITS << 23
+def _with_field(bits, words, plane, WIDTH: tl.constexpr, AT: tl.constexpr):
+    """`bits`, with this plane's field of `words` from bit `AT` on."""
+    left, mask = (AT - plane * WIDTH) & 31, (1 << WIDTH) - 1 << AT
     if INTERPRETED:
-        bits = (words << left | (words.to(tl.uint32) >> (32 - left).to(tl.uint32)).to(tl.int32)) & mask | exponent
+        bits |= (words << left | (words.to(tl.uint32) >> (32 - left).to(tl.uint32)).to(tl.int32)) & mask
     else:
         instructions: tl.constexpr = "shf.l.wrap.b32 $0, $1, $1, $2; lop3.b32 $0, $0, $3, $4, 0xEA;"
-        bits = tl.inline_asm_elementwise(instructions, "=&r,r,r,r,r", [words, left, mask, exponent], tl.int32, True, 1)
+        bits = tl.inline_asm_elementwise(instructions, "=&r,r,r,r,r", [words, left, mask, bits], tl.int32, True, 1)
+    return bits
+
+
+@triton.jit
+def _biased(words, high, plane, L: tl.constexpr):
+    """`2^bits + q` in float32, made by rotating q to the top of a mantissa. A conversion is four times slower."""
+    bits = _with_field(127 + L.bits << 23, words[:, None, :], plane, 32 // L.planes, 23 - L.bits)
+    if L.bits % 4:
+        bits = _with_field(bits, high[:, None, :].to(tl.int32), plane, L.bits - 4, 27 - L.bits)
     return bits.to(tl.float32, bitcast=True)
 
 
@@ -89,14 +101,13 @@ def _finish(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
-    y, x, values, scales, bias, partials, arrivals, counting, tokens, order, ends, TOP_K: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LENGTH: tl.constexpr, GROUPS: tl.constexpr, BITS: tl.constexpr,
+    y, x, bias, partials, arrivals, counting, tokens, order, ends, values, high, scales, levels,
+    L: tl.constexpr, SHARING: tl.constexpr, OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, OVERLAP: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPLIT: tl.constexpr, JOINED: tl.constexpr,
 ):  # fmt: skip
-    SHARE: tl.constexpr = (LENGTH + BLOCK * SPLIT - 1) // (BLOCK * SPLIT) * BLOCK
-    PLANES: tl.constexpr = 1 if scales is None else 32 // BITS
-    RAGGED: tl.constexpr = SHARE * SPLIT * PLANES != INPUTS
+    SHARE: tl.constexpr = (L.length + BLOCK * SPLIT - 1) // (BLOCK * SPLIT) * BLOCK
+    RAGGED: tl.constexpr = SHARE * SPLIT * L.planes != L.inputs
     first_token, first_output, part = tl.program_id(0) * TOKENS, tl.program_id(1) * ROWS, tl.program_id(2)
     # Rows and tokens past the end repeat the last, and are not written.
     row = tl.minimum(first_output + tl.arange(0, ROWS), OUTPUTS - 1).to(tl.int64)
@@ -109,7 +120,7 @@ def _matmul(
             return
         real, token = before + token < end, tl.load(order + tl.minimum(before + token, end - 1))
         row, part = row + part * OUTPUTS, 0
-    inputs = x + (token // TOP_K).to(tl.int64)[None, :] * INPUTS
+    inputs = x + (token // SHARING).to(tl.int64)[None, :] * L.inputs
     # Triton keeps the weights in registers only if all that they are made from is loaded, so this is no `arange`.
     plane = tl.load(counting + tl.arange(0, JOINED))[None, :, None]
     wait(OVERLAP)
@@ -118,17 +129,25 @@ def _matmul(
     for step in range(SHARE // BLOCK):
         start = part * SHARE + step * BLOCK
         column = start + tl.arange(0, BLOCK)
-        tile = _load(values + row[:, None] * LENGTH + column[None, :], column[None, :] < LENGTH, RAGGED)
+        stored, inside = row[:, None] * L.length + column[None, :], column[None, :] < L.length
+        tile = _load(values + stored, inside, RAGGED)
         if scales is None:
-            sums = tl.dot(tile, _load(inputs + column[:, None], column[:, None] < INPUTS, RAGGED), sums)
+            sums = tl.dot(tile, _load(inputs + column[:, None], column[:, None] < L.inputs, RAGGED), sums)
         else:
-            scale, minimum = _group_scales(scales + row * GROUPS, start, GROUPS, LENGTH // GROUPS, BLOCK)
-            minimum -= scale * (1 << BITS)
+            own_high = 0 if high is None else _load(high + stored, inside, RAGGED)
+            own_scales = _by_word(scales, row, start, L.groups, L, BLOCK)
+            own_levels = 0 if levels is None else _by_word(levels, row, start, L.length // 4, L, BLOCK)
             element = tl.arange(0, JOINED * BLOCK)[:, None]
-            for first in tl.static_range(0, PLANES, JOINED):
-                index = (first + element // BLOCK) * LENGTH + start + element % BLOCK
-                operand = _load(inputs + index, (start + element % BLOCK < LENGTH) & (index < INPUTS), RAGGED)
-                weights = _biased(tile[:, None, :], first + plane, BITS) * scale[:, None, :] + minimum[:, None, :]
+            for first in tl.static_range(0, tl.constexpr(L.planes), JOINED):
+                scale, minimum = scale_and_minimum(own_scales, own_levels, first // 4 if L.halves else 0, L)
+                minimum -= scale * (1 << L.bits)
+                word = start + element % BLOCK
+                index = input_of(word, first + element // BLOCK, L)
+                pointers, within = inputs + index, word < L.length
+                if L.blocked:
+                    pointers = tl.max_contiguous(tl.multiple_of(pointers, (8, 2)), (4, 1))
+                operand = _load(pointers, within if L.blocked else within & (index < L.inputs), RAGGED)
+                weights = _biased(tile, own_high, first + plane, L) * scale[:, None, :] + minimum[:, None, :]
                 sums = tl.dot(tl.reshape(weights.to(operand.dtype), (ROWS, JOINED * BLOCK)), operand, sums)
     let_next_start(OVERLAP)  # only now, or the next kernel's programs would pile up where there is room first
 
@@ -157,7 +176,7 @@ def settings(matrix: Matrix, tokens: int, multiprocessors: int) -> list[Setting]
     """For 16, 32, 64 or `MANY` tokens. All fit the 99 KiB of shared memory that consumer cards give a program."""
     if tokens == MANY:
         return [{"tokens": 128, "rows": 128, "block": 16, "split": 1, "warps": 8, "stages": 2, "joined": 4}]
-    block, split, stages = {FULL: 128, 8: 32, 4: 16}[matrix.bits], 1, 4 if tokens <= 32 else 3
+    block, split, stages = 128 // matrix.layout.planes, 1, 4 if tokens <= 32 else 3
     programs = multiprocessors * (0.9 if matrix.bits == FULL else 2.5)  # dequantizing has more latency to hide
     while split < 8 and -(-matrix.outputs // 64) * split < programs and 4 * block * split <= matrix.values.shape[1]:
         split *= 2
@@ -190,11 +209,10 @@ def matmul(
     )
     assert split == 1 or grid[0] * grid[1] <= _MOST_SPLIT_TILES
     partials = x.new_empty(grid[0] * grid[1] * split, rows * tokens, dtype=torch.float32) if split > 1 else None
+    joined = min(setting["joined"], 4 if matrix.layout.halves else matrix.layout.planes)
     _matmul[grid](
-        y, x, matrix.values, matrix.scales, matrix.bias, partials, *scratch, x.shape[0],
-        *(routes[:2] if routes else (None, None)), y.shape[0] // x.shape[0],
-        outputs, matrix.inputs, matrix.values.shape[1], 0 if matrix.scales is None else matrix.scales.shape[1],
-        matrix.bits, activation, gated, add, overlap,
-        tokens, rows, setting["block"], split, min(setting["joined"], 32 // matrix.bits),
+        y, x, matrix.bias, partials, *scratch, x.shape[0], *(routes[:2] if routes else (None, None)),
+        *matrix.arguments, y.shape[0] // x.shape[0], outputs, activation, gated, add, overlap,
+        tokens, rows, setting["block"], split, joined,
         num_warps=setting["warps"], num_stages=setting["stages"], launch_pdl=overlap,
     )  # fmt: skip

@@ -1,12 +1,10 @@
-"""Kernels that pass over rows once: activations, norms, and the embedding lookup in quantized weights."""
+"""Kernels that pass over rows once: activations, gates and norms."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vlmchat.backends.cuda.kernels.overlap import let_next_start, wait
-from vlmchat.backends.cuda.matrix import Matrix
 from vlmchat.backends.cuda.weights import NormWeights
 from vlmchat.families.spec import Activation
 
@@ -51,19 +49,30 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 
 
 @triton.jit
-def _gate(y, x, gates, x_stride, gate_stride, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr):
+def _gate(
+    y, x, gates, gain, eps, x_stride, gate_stride,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     let_next_start(OVERLAP)
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    row, element = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(SPAN))
+    column = tl.program_id(1) * SPAN + element
+    inside = (element < SPAN) & (column < WIDTH)
     wait(OVERLAP)
-    gate = activated(tl.load(gates + row * gate_stride + column, column < WIDTH, 0.0).to(tl.float32), ACTIVATION, False)
-    tl.store(y + row * WIDTH + column, tl.load(x + row * x_stride + column, column < WIDTH) * gate, column < WIDTH)
+    gate = activated(tl.load(gates + row * gate_stride + column, inside, 0.0).to(tl.float32), ACTIVATION, False)
+    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    if gain is not None:
+        values *= tl.load(gain + element, inside, 0.0).to(tl.float32) * tl.rsqrt(tl.sum(values * values) / SPAN + eps)
+    tl.store(y + row * WIDTH + column, values * gate, inside)
 
 
-def gate(x: Tensor, gates: Tensor, activation: str, overlap: bool) -> Tensor:
+def gate(x: Tensor, gates: Tensor, activation: str, norm: NormWeights | None, overlap: bool) -> Tensor:
+    assert not (norm and norm.centred)
     y, (tokens, width) = x.new_empty(x.shape), x.shape
-    _gate[tokens, -(-width // 1024)](
-        y, x, gates, x.stride(0), gates.stride(0), width, activation, overlap, launch_pdl=overlap
-    )
+    gain, eps, span = (norm.gain, norm.eps, len(norm.gain)) if norm else (None, 0.0, 1024)
+    _gate[tokens, -(-width // span)](
+        y, x, gates, gain, eps, x.stride(0), gates.stride(0), width, span, activation, overlap,
+        num_warps=1 if span <= 256 else 4, launch_pdl=overlap,
+    )  # fmt: skip
     return y
 
 
@@ -87,35 +96,3 @@ def rms_norm(y: Tensor, x: Tensor, norm: NormWeights, add: bool, overlap: bool) 
     _rms_norm[tokens,](
         y, x, norm.gain, norm.eps, width, padded, add, overlap, num_warps=8 if padded > 1024 else 4, launch_pdl=overlap
     )
-
-
-@triton.jit
-def scale_and_minimum(scales):
-    """The two bfloat16 in each int32 of `Matrix.scales`."""
-    return (scales << 16).to(tl.float32, bitcast=True), (scales & -65536).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _dequantize(
-    y, values, scales, ids, INPUTS: tl.constexpr, WORDS: tl.constexpr, GROUPS: tl.constexpr, BITS: tl.constexpr
-):
-    row = tl.program_id(0).to(tl.int64)
-    source = tl.load(ids + row).to(tl.int64)
-    word = tl.program_id(1) * 512 + tl.arange(0, 512)
-    inside = word < WORDS
-    words = tl.load(values + source * WORDS + word, inside, 0)
-    scale, minimum = scale_and_minimum(tl.load(scales + source * GROUPS + word // (WORDS // GROUPS), inside, 0))
-    for plane in tl.static_range(32 // BITS):
-        q = (words >> plane * BITS) & ((1 << BITS) - 1)
-        column = plane * WORDS + word
-        tl.store(y + row * INPUTS + column, q.to(tl.float32) * scale + minimum, inside & (column < INPUTS))
-
-
-def dequantize(matrix: Matrix, dtype: torch.dtype, ids: Tensor) -> Tensor:
-    assert matrix.scales is not None
-    rows, words = len(ids), matrix.values.shape[1]
-    y = matrix.values.new_empty(rows, matrix.inputs, dtype=dtype)
-    _dequantize[rows, -(-words // 512)](
-        y, matrix.values, matrix.scales, ids, matrix.inputs, words, matrix.scales.shape[1], matrix.bits
-    )
-    return y
