@@ -51,6 +51,11 @@ MODELS = {
     "qwen3.5-35b-a3b": Model("qwen35moe", 40, 2048, 512, 16, 2, (27, 1152, 4304), value_heads=32, experts=256),
     "gemma4-e2b": Model("gemma4", 35, 1536, 6144, 8, 1, (16, 768, 3072), tied=True),
 }
+DECODERS = {
+    "qwen3-vl-2b": (Model("qwen3", 28, 2048, 6144, 16, 8, (24, 1024, 4096), tied=True), 151936),
+    "llava-1.5-7b": (Model("llama", 32, 4096, 11008, 32, 32, (24, 1024, 4096)), 32064),
+}
+"""With the sizes of their vocabularies."""
 
 
 def q4_k_m(shapes: Shapes, layers: int) -> dict[str, Type]:
@@ -257,15 +262,19 @@ def write(name: str, path: Path, layers: int | None = None) -> Path:
     return path
 
 
-def write_qwen3_2b(kind: str, path: Path) -> None:
-    """Qwen3-VL-2B's decoder as Q4_K_M or Q8_0, for llama.cpp alone."""
-    model = Model("qwen3", 28, 2048, 6144, 16, 8, (24, 1024, 4096), tied=True)
+def write_decoder(name: str, kind: str, path: Path) -> None:
+    """One of `DECODERS` as Q4_K_M, Q8_0 or F16, for llama.cpp alone."""
+    model, vocabulary = DECODERS[name]
     block = _attention(model, 128) | _mlp(model.width, model.middle) | {"ffn_norm": (model.width,)}
-    sizes, shapes = _decoder(model, 128, 151936, [block] * model.layers)
+    block = {
+        key: shape for key, shape in block.items() if model.architecture == "qwen3" or "attn" not in key or shape[1:]
+    }
+    sizes, shapes = _decoder(model, 128, vocabulary, [block] * model.layers)
     types = q4_k_m(shapes, model.layers)
-    if kind == "Q8_0":
-        types = {name: Type.Q8_0 if each in _SCALES else each for name, each in types.items()}
-    _write(path, "qwen3", {f"*.{key}": x for key, x in sizes.items()} | {"tokenizer.ggml.model": "none"}, shapes, types)
+    if kind != "Q4_K_M":
+        types = {key: Type[kind] if each in _SCALES else each for key, each in types.items()}
+    metadata = {f"*.{key}": value for key, value in sizes.items()} | {"tokenizer.ggml.model": "none"}
+    _write(path, model.architecture, metadata, shapes, types)
 
 
 if __name__ == "__main__":

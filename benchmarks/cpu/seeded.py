@@ -13,7 +13,8 @@ import numpy as np
 
 from benchmarks import seeded_gguf
 
-write_qwen3_2b, write_qwen35_4b = seeded_gguf.write_qwen3_2b, partial(seeded_gguf.write, "qwen3.5-4b")
+write_qwen3_2b = partial(seeded_gguf.write_decoder, "qwen3-vl-2b")
+write_qwen35_4b = partial(seeded_gguf.write, "qwen3.5-4b")
 _BLOCK = 2**20 + 1
 
 

@@ -3,21 +3,24 @@
 import argparse
 import json
 import multiprocessing
-import os
 import sys
 import tempfile
+import time
 import traceback
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack
 from importlib.metadata import version
-from itertools import product
 from pathlib import Path
 
 from benchmarks.gpu import backend, reference
 from benchmarks.gpu.models import MODELS, USUAL
 from vlmchat import machine
-from vlmchat.backends.cuda.build import TUNING_S
 
 WEIGHTS = ["full", "8bit", "4bit"]
+SEQUENCES = {True: [2, 4, 8, 32, 64], False: [8]}
+"""For a checkpoint, and for a GGUF file."""
+SMALLER_CARDS = {"qwen3.5-27b": (24, 16), "qwen3.5-35b-a3b": (12,)}
+GGUF_YARDSTICK = 0.05
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -28,7 +31,7 @@ def outcome(future: Future) -> dict:
     """A part that fails does not cost the others their figures."""
     try:
         return future.result()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         traceback.print_exc()
         return {"error": repr(error)}
 
@@ -43,7 +46,7 @@ def compared(ours: dict, weights: str, theirs: dict, card: dict) -> dict:
     """The share of the memory limit, and the verdict on accuracy."""
     # The yardstick is what bfloat16 costs transformers itself. Quantized weights are other weights, so for them only
     # the kernels are checked here, against plain PyTorch; `benchmarks.gpu.quality` measures the quantization.
-    yardstick = theirs["logit_error"]
+    yardstick = theirs.get("logit_error", GGUF_YARDSTICK)
     return {
         "share_of_limit": ours["tokens_per_s"] * ours["bytes_a_token"] / card["copy_bytes_per_s"],
         "accurate": max(ours["logit_distance_to_plain"], ours["logit_distance_batched"]) < 2 * yardstick
@@ -52,23 +55,38 @@ def compared(ours: dict, weights: str, theirs: dict, card: dict) -> dict:
 
 
 def run(options, scratch: Path, results: dict) -> None:
-    """Only seeding, which is not timed, runs side by side."""
+    """What is not timed runs side by side."""
 
     def record(name: str, part: str, figures: dict) -> None:
         results["models"].setdefault(name, {}).setdefault(part, {}).update(figures)
         options.json.write_text(json.dumps(results, indent=1) + "\n")
-        print(name, part, {key: value for key, value in figures.items() if key != "settings"}, flush=True)
+        print(time.strftime("%X"), name, part, figures, flush=True)
 
+    def side_by_side(work, cases) -> None:
+        with ExitStack() as stack:
+            futures = [
+                stack.enter_context(new_process()).submit(work, name, scratch / name, *rest) for name, *rest in cases
+            ]
+            for (name, *rest), future in zip(cases, futures, strict=True):
+                record(name, rest[0] if rest else "transformers", outcome(future))
+
+    # A GGUF file runs as it is, which is what `8bit` means for it.
+    cases = [(name, each) for name in options.models for each in (options.weights if MODELS[name].tiny else ["8bit"])]
+    side_by_side(reference.seed, [(name,) for name in options.models])
+    side_by_side(backend.build_engine, cases)
+    side_by_side(backend.accuracy, cases)
     results["card"] = alone(reference.card)
-    with ProcessPoolExecutor(len(options.models), multiprocessing.get_context("forkserver")) as pool:
-        seeding = {name: pool.submit(reference.seed, name, scratch / name) for name in options.models}
-        for name, future in seeding.items():
-            record(name, "transformers", outcome(future))
-    for name, weights in product(options.models, options.weights):
-        record(name, weights, alone(backend.build_engine, name, scratch / name, weights, options.tuning_s))
-        ours, theirs = alone(backend.measure, name, scratch / name, weights), results["models"][name]["transformers"]
-        measured = "error" not in ours and "logit_error" in theirs
-        record(name, weights, ours | (compared(ours, weights, theirs, results["card"]) if measured else {}))
+    for name, weights in cases:
+        case, sequences = (name, scratch / name, weights), SEQUENCES[bool(MODELS[name].tiny)]
+        record(name, weights, alone(backend.measure, *case, sequences))
+        if "error" not in (ours := results["models"][name][weights]):
+            record(name, weights, compared(ours, weights, results["models"][name]["transformers"], results["card"]))
+        if options.llama:
+            record(
+                name, f"llama.cpp {weights}", alone(reference.llama_cpp, options.llama, *case, sequences, backend.STEPS)
+            )
+        for gigabytes in SMALLER_CARDS.get(name, ()):
+            record(name, f"in {gigabytes} GB", alone(backend.on_a_smaller_card, *case, gigabytes * 10**9))
 
 
 def main() -> int:
@@ -76,12 +94,11 @@ def main() -> int:
     parser.add_argument("--json", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=USUAL)
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=WEIGHTS)
-    parser.add_argument("--tuning-s", type=float, default=TUNING_S, help="the time limit of each engine's tuning")
+    parser.add_argument("--llama", type=Path, help="the folder of llama-batched-bench, built for CUDA")
     options = parser.parse_args()
     versions = {name: version(name) for name in ("torch", "triton", "transformers")}
-    results = {"version": 2, "weights": "seeded", "software": versions, "cpu": machine.cpu_name(), "models": {}}
+    results = {"version": 3, "weights": "seeded", "software": versions, "cpu": machine.cpu_name(), "models": {}}
     with tempfile.TemporaryDirectory(prefix="vlmchat-bench-") as scratch:
-        os.environ["TRITON_CACHE_DIR"] = f"{scratch}/kernels"
         multiprocessing.set_forkserver_preload([backend.__name__, reference.__name__])
         run(options, Path(scratch), results)
     parts = [figures for model in results["models"].values() for figures in model.values()]

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from benchmarks.gpu import models
-from vlmchat.backends.cuda.build import build
+from vlmchat.backends.cuda.build import TUNING_S, build
 from vlmchat.backends.cuda.engine_files import EngineFiles
 from vlmchat.backends.cuda.limits import bytes_a_token
 from vlmchat.backends.cuda.runner import CudaRunner
+from vlmchat.backends.cuda.tuning import tune
 from vlmchat.engine.check import traces
 from vlmchat.engine.detokenizer import Detokenizer
 from vlmchat.engine.generation import Generation
@@ -27,7 +28,6 @@ CONTEXT = 4096
 TOKENS = 256
 GREEDY = Sampling(TOKENS, temperature=0.0)
 SAMPLED = Sampling(TOKENS, temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5, seed=0)
-SEQUENCES = (2, 4, 8, 32, 64)
 STEPS = 128
 
 
@@ -35,17 +35,19 @@ def _target(name: str, folder: Path, weights: str) -> ResolvedModel:
     return ResolvedModel(name, str(folder), "seeded", "cuda", "cuda", weights)
 
 
-def build_engine(name: str, folder: Path, weights: str, tuning_s: float) -> dict:
-    started = time.perf_counter()
+def _family(folder: Path):
+    return open_family(next(folder.glob("Q4*.gguf"), folder))
+
+
+def build_engine(name: str, folder: Path, weights: str) -> dict:
     (folder / weights).mkdir()
-    build(open_family(folder), _target(name, folder, weights), folder / weights, lambda event: None, tuning_s)
-    return {"build_s": time.perf_counter() - started, "settings": EngineFiles.open(folder / weights).settings}
+    build(_family(folder), _target(name, folder, weights), folder / weights, lambda event: None)
+    return {"engine_bytes": sum(file.stat().st_size for file in (folder / weights).iterdir())}
 
 
-def load(name: str, folder: Path, weights: str) -> EngineLoop:
-    runner = CudaRunner(
-        open_family(folder), _target(name, folder, weights), EngineFiles.open(folder / weights), CONTEXT
-    )
+def load(name: str, folder: Path, weights: str, context_tokens: int = CONTEXT) -> EngineLoop:
+    files = EngineFiles.open(folder / weights)
+    runner = CudaRunner(_family(folder), _target(name, folder, weights), files, context_tokens)
     runner.draft_tokens = lambda sequences: 0
     return EngineLoop(runner)
 
@@ -98,46 +100,58 @@ def _logits_alone(loop: EngineLoop, requests):
     return np.concatenate([logits(loop, [request]) for request in requests])
 
 
-def _compiled_kernels() -> int:
-    return len(list(Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")))
-
-
-def speeds(loop: EngineLoop, model: models.Model) -> dict:
-    requests = [models.request(loop.runner.family, model, seed) for seed in range(2, 2 + max(SEQUENCES))]
+def speeds(loop: EngineLoop, model: models.Model, sequences: list[int]) -> dict:
+    requests = [models.request(loop.runner.family, model, seed) for seed in range(2, 2 + max(13, *sequences))]
     return {
         "first_token_s": median(answer(loop, each, Sampling(1, temperature=0.0))[0] for each in requests[:9]),
         "tokens_per_s": median(answer(loop, each, GREEDY)[1] for each in requests[9:12]),
-        "sampled_tokens_per_s": median(answer(loop, each, SAMPLED)[1] for each in requests[12:15]),
-        "tokens_per_s_by_sequences": {count: together(loop, requests[:count], GREEDY) for count in SEQUENCES},
-        "sampled_tokens_per_s_at_32": together(loop, requests[:32], SAMPLED),
+        "sampled_tokens_per_s": answer(loop, requests[12], SAMPLED)[1],
+        "tokens_per_s_by_sequences": {count: together(loop, requests[:count], GREEDY) for count in sequences},
     }
 
 
 def accuracy(name: str, folder: Path, weights: str) -> dict:
-    """The chat's logits alone: against transformers in float32, against a batch of 32, and against plain PyTorch."""
+    """The chat's logits alone: against a batch, against plain PyTorch, and against transformers in float32."""
+    model = models.MODELS[name]
     with closing(load(name, folder, weights)) as loop:
-        family, model = loop.runner.family, models.MODELS[name]
+        family = loop.runner.family
         alone = _logits_alone(loop, chat := models.chat(family, model))
-        others = [models.request(family, model, seed) for seed in range(100, 130)]
         # Long answers that are under way, so that every token of the chat is decoded in a full batch.
-        for request in others:
-            loop.add(last := Generation(loop.runner.prompt(request), Sampling(2000, temperature=0.0)))
+        for seed in range(100, 130 if model.tiny else 106):
+            prompt = loop.runner.prompt(models.request(family, model, seed))
+            loop.add(last := Generation(prompt, Sampling(2000, temperature=0.0)))
         while not last.tokens and not last.ended:
             loop.step()
         batched = logits(loop, chat)
     with mock.patch.dict(os.environ, CC="no-such-compiler"), closing(load(name, folder, weights)) as loop:
         plain = _logits_alone(loop, chat)
-    return {
-        "logit_error": models.logit_error(alone, np.load(folder / "logits.npy")),
+    found = {
         "logit_distance_batched": models.logit_error(batched, alone),
         "logit_distance_to_plain": models.logit_error(alone, plain),
     }
+    return found | ({"logit_error": models.logit_error(alone, np.load(folder / "logits.npy"))} if model.tiny else {})
 
 
-def measure(name: str, folder: Path, weights: str) -> dict:
-    model, compiled_before = models.MODELS[name], _compiled_kernels()
+def measure(name: str, folder: Path, weights: str, sequences: list[int]) -> dict:
+    """The engine is tuned again first, since it shared the card while it was built."""
+    model, files = models.MODELS[name], EngineFiles.open(folder / weights)
     with closing(load(name, folder, weights)) as loop:
-        found = speeds(loop, model)
+        loop.runner.ops.chosen = files.settings = {}
+        with torch.inference_mode():
+            tune(loop.runner, TUNING_S, lambda event: None)
+            loop.runner.steps.forget_graphs()
+        files.finish()
+        found = speeds(loop, model, sequences)
         found["bytes_a_token"] = bytes_a_token(loop.runner.family, weights, model.prompt_tokens + TOKENS // 2)
-    found |= accuracy(name, folder, weights)
-    return found | {"kernels_compiled_after_build": _compiled_kernels() - compiled_before}
+    return found
+
+
+def on_a_smaller_card(name: str, folder: Path, weights: str, card_bytes: int) -> dict:
+    """With all other memory taken, an answer that ends at a context of 8,192 tokens."""
+    ballast = torch.empty(torch.cuda.mem_get_info()[1] - card_bytes, dtype=torch.uint8, device="cuda")
+    with closing(load(name, folder, weights, 8192)) as loop:
+        request = models.request(loop.runner.family, models.MODELS[name], 0, 8192 - 16)
+        first_token_s, rate = answer(loop, request, Sampling(16, temperature=0.0))
+        found = {"first_token_s": first_token_s, "tokens_per_s": rate, "offloaded_bytes": loop.runner.offloaded_bytes}
+    del ballast
+    return found

@@ -13,8 +13,8 @@ from vlmchat.request import Picture, Request, Turn
 
 @dataclass(frozen=True)
 class Model:
-    tiny: str
-    """The tiny checkpoint that lends its tokenizer and chat template."""
+    tiny: str | None
+    """The tiny checkpoint that lends its tokenizer and chat template. `None` for one of `seeded_gguf`'s files."""
     side: int
     prompt_tokens: int
     published: dict
@@ -108,6 +108,9 @@ MODELS = {
             "processor_config": {"image_seq_length": 256},
         },
     ),
+    "qwen3.5-27b": Model(None, side=1024, prompt_tokens=1056, published={}),
+    "qwen3.5-35b-a3b": Model(None, side=1024, prompt_tokens=1056, published={}),
+    "gemma4-e2b": Model(None, side=768, prompt_tokens=1152, published={}),
 }
 USUAL = ["llava-1.5-7b", "qwen3-vl-2b"]
 

@@ -66,6 +66,7 @@ class CudaRunner(StepRunner[PagedState, Tensor]):
         working = budget.working_bytes(self.family, self.target)
         cache = cache_bytes(self.ops, self.family.decoder, min(wanted, _USEFUL_CONTEXT))
         loader.offloaded = offload.choose(self.family, files, free_bytes(self.ops.device) - working - cache)
+        self.offloaded_bytes = sum(map(files.nbytes, files.quantized.keys() & loader.offloaded))
         self.decoder = Decoder(self.family.decoder, loader)
         fitting = fitting_tokens(self.ops, self.family.decoder, free_bytes(self.ops.device) - working)
         self.context_tokens = min(wanted, fitting)
