@@ -101,6 +101,8 @@ class StepRunner(Runner, ABC, Generic[AnyState, Features]):
     """Likewise, how many tiles `encode` should get at once."""
     idle_states = 4
     """How many states the prefix cache may keep, besides those in use."""
+    least_reused_tokens = 1
+    """A shorter common prefix is computed again, where that is quicker than sharing it."""
     feature_cache_bytes = 128 * 2**20
     recurrent = False
     """Whether its states need snapshots to be trimmed."""

@@ -64,8 +64,10 @@ class PrefixCache:
 
     def acquire(self, prompt: Prompt, keys: Ints, running: Iterable[Prefix]) -> State:
         """A state that holds as much of `keys` as can be had. Those of `running` requests are only forked."""
-        unbroken = self._runner.unbroken(prompt)
-        found = [(each.usable(keys, prompt.rotary, unbroken), each) for each in (*reversed(self._idle), *running)]
+        unbroken, least = self._runner.unbroken(prompt), self._runner.least_reused_tokens
+        start = keys[:least].tobytes()
+        alike = [each for each in (*reversed(self._idle), *running) if each.keys[:least].tobytes() == start]
+        found = [(each.usable(keys, prompt.rotary, unbroken), each) for each in alike]
         for length, prefix in sorted(found, key=lambda match: -match[0]):
             if not length:
                 break

@@ -85,7 +85,7 @@ class Sequence:
             slots = self.slots_until(len(self.prompt))
             if all(slot.key in self.features for slot in slots):  # until then the pictures tell the progress
                 generation.report(Progress("read", "Reading the chat", max(start - generation.cached_tokens, 0), total))
-        tokens = [max(key, 0) for key in self.keys[start:stop]]
+        tokens = [key if key > 0 else 0 for key in self.keys[start:stop]]
         scored = int(stop == len(self.keys) and generation.sampling.limit > 0)
         features = {slot: self.features[slot.key] for slot in self.slots_until(stop)}
         return Chunk(self.state, self.prompt, tokens, scored, features, generation.sampler)

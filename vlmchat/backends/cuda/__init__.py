@@ -57,8 +57,9 @@ class CudaBackend(Backend):
 
     def load(self, family: Family, target: ResolvedModel, engine: Path | None) -> Runner:
         self._start(family, target)
-        from vlmchat.backends.cuda.engine_files import EngineFiles
-        from vlmchat.backends.cuda.runner import CudaRunner
+        with startup.importing():
+            from vlmchat.backends.cuda.engine_files import EngineFiles
+            from vlmchat.backends.cuda.runner import CudaRunner
 
         assert isinstance(family, SpecFamily) and engine is not None
         runner: Runner = CudaRunner(family, target, EngineFiles.open(engine))
@@ -66,6 +67,8 @@ class CudaBackend(Backend):
 
     def _start(self, family: Family, target: ResolvedModel) -> None:
         """Triton's cache holds absolute paths, so it cannot live in an engine's folder, which is renamed and moved."""
+        if target.device != "cpu":
+            startup.open_card_ahead(target.device)
         if (key := self.engine_key(family, target))["kernels"] != "plain":
             if paths.writable(folder := engines.kernel_cache(key)):
                 startup.use_cache(folder)

@@ -37,7 +37,10 @@ def _tile_values(family: SpecFamily, detail: Detail, device: str) -> int:
 
 
 def step_tiles(family: SpecFamily, device: str) -> int:
-    return min(max(VISION_VALUES // _tile_values(family, "auto", device), 1), 32)
+    """One call of the encoder, or several where half of a prefill needs them: launching it takes as long for few."""
+    shape = memory.shape_of(family, device)
+    for_prefill = step_tokens(family) // 2 * shape.tiles // shape.picture_tokens
+    return min(max(VISION_VALUES // _tile_values(family, "auto", device), for_prefill, 1), 64)
 
 
 def _working_bytes(tile_values: int) -> int:

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from vlmchat.backends.cuda.device import free_bytes
 
+_SMALL_BYTES = 2**30
+"""Each growth costs the CUDA graphs, which a quick model feels."""
+
 
 class Pool:
     """Block i is row i of each of its tensors. It grows while the card has memory."""
@@ -61,10 +64,11 @@ class Pool:
 
     @torch.inference_mode()
     def _grow(self, least: int) -> bool:
-        """Double the pool if that fits. It moves one tensor at a time, so only one is ever held twice."""
+        """Double the pool, or quadruple a small one, if that fits. Only one tensor at a time is held twice."""
         old, sizes = len(self._users), [tensor[0].nbytes for tensor in self.tensors.values()]
         room = free_bytes(next(iter(self.tensors.values())).device) - self._spare_bytes - old * max(sizes)
-        more = min(max(least, old), room // sum(sizes), self.most_blocks - len(self))
+        wanted = max(least, old * (3 if old * sum(sizes) < _SMALL_BYTES else 1))
+        more = min(wanted, room // sum(sizes), self.most_blocks - len(self))
         if more < max(least, old // 8):  # a small gain is not worth the move
             return False
         self.before_moving()

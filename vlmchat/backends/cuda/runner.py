@@ -42,6 +42,7 @@ class CudaRunner(StepRunner[PagedState, Tensor]):
     family: SpecFamily
     feature_cache_bytes = budget.FEATURE_CACHE_BYTES
     idle_states = 8
+    least_reused_tokens = 16
 
     @torch.inference_mode()
     def __init__(

@@ -1,9 +1,12 @@
 """What makes a worker's first answer come sooner. It runs before PyTorch is imported, which takes most of the time."""
 
+import ctypes
+import gc
 import os
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,6 +24,35 @@ def use_cache(folder: Path) -> None:
     bytecode = Path(torch.cached)
     if not bytecode.exists() and (sys.dont_write_bytecode or not paths.writable(bytecode.parent)):
         sys.pycache_prefix, sys.dont_write_bytecode = str(folder / "bytecode"), False
+
+
+def open_card_ahead(device: str) -> None:
+    """Start the driver and make the card's context on another core. PyTorch finds it there, or reports what failed."""
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi counts
+    os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")
+
+    def open_card() -> None:
+        with suppress(OSError):
+            driver, card = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+            if not (driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(card), int(device.partition(":")[2] or 0))):
+                driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), card)
+
+    if "torch" not in sys.modules:
+        threading.Thread(target=open_card, name="cuda context", daemon=True).start()
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects and no garbage, so the collector rests, and never looks at those objects later."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def hash_triton_ahead() -> None:
