@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from vlmchat import machine
+
 pytest_plugins = ["tests.hub", "tests.scripted.fixtures"]
 
 STARTER = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -48,6 +50,7 @@ def home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("VLMCHAT_HOME", str(folder))
     monkeypatch.setenv("VLMCHAT_KEEP_ALIVE", "0")
+    machine._listing.cache_clear()
     for other_store in ("OLLAMA_MODELS", "VLMCHAT_LM_STUDIO"):
         monkeypatch.setenv(other_store, str(folder / other_store))
     return folder

@@ -5,12 +5,14 @@ import os
 import platform
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 _ROOT = Path("/")
+_FRESH_S = 3
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,18 @@ def _output(*command: str) -> str:
         return ""
 
 
-def gpus() -> list[Gpu]:
-    """The cards that `CUDA_VISIBLE_DEVICES` leaves, in the order of their slots, with the memory free right now."""
+@lru_cache(1)
+def _listing(period: int) -> str:
+    """nvidia-smi can take a second, and a start asks about the cards ten times."""
     query = "--query-gpu=uuid,driver_version,memory.total,memory.free,name"
     form = "--format=csv,noheader,nounits"
+    return _output("nvidia-smi", query + ",compute_cap", form) or _output("nvidia-smi", query, form)
+
+
+def gpus() -> list[Gpu]:
+    """The cards that `CUDA_VISIBLE_DEVICES` leaves, in the order of their slots, as they were a moment ago."""
     cards: list[Gpu] = []
-    for line in (_output("nvidia-smi", query + ",compute_cap", form) or _output("nvidia-smi", query, form)).split("\n"):
+    for line in _listing(int(time.monotonic() / _FRESH_S)).split("\n"):
         with suppress(ValueError):
             uuid, driver, total, free, name, *rest = (part.strip() for part in line.split(","))
             major, minor = map(int, rest[-1].split(".") if rest and "." in rest[-1] else "00")

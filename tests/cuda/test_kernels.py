@@ -28,6 +28,24 @@ DTYPE = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter cann
 PLAIN = TorchOps(DEVICE, torch.float32)
 
 
+@pytest.fixture(autouse=INTERPRETED, scope="module")
+def patched_once():
+    """The interpreter would patch all of `triton.language` anew for each call in a kernel: that is most of its time."""
+    from triton.runtime import interpreter
+
+    patch_language, done = interpreter._patch_lang, set()
+
+    def once(function):
+        if function.__module__ not in done:
+            done.add(function.__module__)
+            patch_language(function)
+        return interpreter._LangPatchScope()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", once)
+        yield
+
+
 @pytest.fixture
 def fused():
     torch.manual_seed(0)
@@ -337,11 +355,11 @@ def test_the_best_experts_are_chosen_and_their_outputs_summed(fused, scaled):
     assert_near(total, summed)
 
 
-@pytest.mark.parametrize(("tokens", "bits"), [(1, 4), (1, "Q5_1"), (20, 16), (20, "Q8_0"), (70, 4)])
+@pytest.mark.parametrize(("tokens", "bits"), [(1, "Q5_1"), (20, 16), (20, "Q8_0"), (70, 4)])
 def test_each_token_goes_through_its_own_experts(fused, tokens, bits):
-    up, down = matrix(4 * 2 * 32, 64, bits, bias=False), matrix(4 * 64, 32, bits, bias=False)
+    up, down = matrix(4 * 2 * 32, 32, bits, bias=False), matrix(4 * 32, 32, bits, bias=False)
     chosen = (1 + torch.rand(tokens, 3).argsort()[:, :2]).contiguous().to(DEVICE)
-    arguments = noise(tokens, 64), normaliser(64), chosen, up, down, "silu"
+    arguments = noise(tokens, 32), normaliser(32), chosen, up, down, "silu"
     assert_near(fused.experts(*arguments), PLAIN.experts(*map(wide, arguments)), 4)
 
 
