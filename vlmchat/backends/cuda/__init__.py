@@ -25,6 +25,7 @@ class CudaBackend(Backend):
     name = "cuda"
     devices = ("cuda",)
     auto_weights = ("full", "8bit", "4bit")
+    offloads = True
 
     def unavailable(self, device: str) -> str | None:
         if (card := machine.gpu(device)) is None:
