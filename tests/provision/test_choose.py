@@ -1,6 +1,7 @@
 """Which back end `auto` takes on which machine, and what it says of the others."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.tiny import tiny_folder
 from vlmchat import machine
 from vlmchat.backends import registry
 from vlmchat.errors import InputError, TooBigError
+from vlmchat.families import open_family
 from vlmchat.models import store
 from vlmchat.provision import fit
 from vlmchat.provision.failed import FailedBackends
@@ -89,12 +91,21 @@ def test_the_fit_check_before_a_download_judges_the_back_end_that_will_run(settl
     folder = shutil.copytree(first.folder, tmp_path / first.revision)
     card = machine.Gpu(0, "Small", 10**6, 10**6, (9, 0), "580")
     monkeypatch.setattr(fit.Room, "here", lambda: fit.Room(10**12, 10**11, 10**11, (card,), 8))
-    with pytest.raises(TooBigError, match="GPU memory"):
+    with pytest.raises(TooBigError, match=r"GPU memory.*--device cpu runs it"):
         plan_download(ModelOptions("acme/tiny"), folder).require_fit(print)
     FailedBackends().record(first, "Its build failed here.")
     made = plan_download(ModelOptions("acme/tiny"), folder)
     made.require_fit(print)
     assert (made.target.model, made.target.backend) == ("acme/tiny", "onnx")
+
+
+def test_a_model_a_little_too_big_for_the_card_stays_on_it_and_the_user_is_told(settle, monkeypatch):
+    first, _ = settle(1, "cuda onnx", weights="4bit")
+    need = fit.assess(open_family(Path(first.folder)), ("cuda", "cuda"), "4bit").needs
+    card = machine.Gpu(0, "Small", *[need.gpu_bytes - need.engine_bytes // 10] * 2, (9, 0), "580")
+    monkeypatch.setattr(fit.Room, "here", lambda: fit.Room(10**12, 10**11, 10**11, (card,), 8))
+    target, (notice,) = settle(1, "cuda onnx")
+    assert target == first and "stay in RAM" in notice
 
 
 def test_a_schema_or_a_seed_gets_the_same_target_while_the_warm_model_fills_the_card(settle, monkeypatch):

@@ -9,8 +9,6 @@ from tests.models.samples import build
 from tests.tiny import tiny_folder
 from tests.tiny.converted import write_converted
 from vlmchat.backends import memory, registry
-from vlmchat.backends.base import Backend
-from vlmchat.backends.cuda import CudaBackend
 from vlmchat.families import families, open_family
 from vlmchat.machine import Gpu
 from vlmchat.models import catalogue, names, store
@@ -41,12 +39,14 @@ def room(ram=16, cores=8, gpu=0, disk=500):
         (KERNELS, room(ram=4, cores=4), "qwen3.5-0.8b-q4"),
         (KERNELS, room(ram=8, cores=8), "qwen3.5-2b-q4"),
         (KERNELS, room(ram=8, cores=16), "qwen3.5-4b-q4"),
-        (GPU, room(gpu=6), "qwen3-vl-2b"),
-        (GPU, room(gpu=8), "qwen3-vl-4b"),
-        (GPU, room(gpu=16), "qwen3-vl-8b"),
-        (GPU, room(gpu=48), "qwen3-vl-32b"),
-        (GPU, room(gpu=80), "qwen3-vl-32b"),
-        (GPU, room(gpu=80, disk=20), "qwen3-vl-4b"),
+        (GPU, room(gpu=4), "qwen3.5-2b-q4"),
+        (GPU, room(gpu=8), "qwen3.5-4b-q4"),
+        (GPU, room(gpu=12, ram=64), "qwen3.5-9b-q4"),
+        (GPU, room(gpu=16), "qwen3.5-9b-q4"),
+        (GPU, room(gpu=16, ram=32), "qwen3.6-35b-a3b-q4"),
+        (GPU, room(gpu=24), "qwen3.8-27b-q4"),
+        (GPU, room(gpu=80, disk=20), "qwen3.5-9b-q4"),
+        (GPU[1:], room(gpu=24), "qwen3-vl-8b"),
         ([], room(), "smolvlm-256m"),
     ],
 )
@@ -74,18 +74,10 @@ def test_a_model_that_does_not_fit_gets_the_numbers(name, runtimes, machine, rea
     assert not verdict.fits and re.search(reason, verdict.reason)
 
 
-@pytest.fixture
-def on_a_card(monkeypatch):
-    """The verdict on a catalogue model, with changes to its shape, from a back end that offloads."""
-    monkeypatch.setattr(CudaBackend, "offloads", True)
-    monkeypatch.setattr(CudaBackend, "memory_needs", Backend.memory_needs)
-
-    def judge(name, gpu, ram=64, **changes):
-        entry = catalogue.find(name)
-        entry = replace(entry, backends=("cuda",), shape=replace(entry.shape, **changes))
-        return fit.judge(entry, GPU, room(gpu=gpu, ram=ram))
-
-    return judge
+def on_a_card(name, gpu, ram=64, **changes):
+    """The verdict on a catalogue model, with changes to its shape."""
+    entry = catalogue.find(name)
+    return fit.judge(replace(entry, shape=replace(entry.shape, **changes)), GPU, room(gpu=gpu, ram=ram))
 
 
 Q8 = {"quantized_bytes": 10 * GB, "narrow": False}
@@ -110,7 +102,7 @@ Q8 = {"quantized_bytes": 10 * GB, "narrow": False}
         ("qwen3-vl-8b", 7, {}, "4bit offloads slow"),
     ],
 )
-def test_what_a_card_cannot_hold_stays_in_ram_within_limits(on_a_card, name, gpu, changes, expected):
+def test_what_a_card_cannot_hold_stays_in_ram_within_limits(name, gpu, changes, expected):
     verdict = on_a_card(name, gpu, **changes)
     told = verdict.weights + " offloads" * verdict.offloads + " slow" * verdict.slow
     assert (told if verdict.fits else None) == expected

@@ -170,6 +170,13 @@ def assess(family: Family, runtime: Runtime, weights: Weights, detail: Detail = 
     return _judge(shape_of(family, runtime[1], detail), total - held, built, runtime, weights, Room.here(), cards)
 
 
+def _fits_the_cpu(family: Family, detail: Detail) -> bool:
+    able = (
+        each for each in registry.runtimes() if each[1] == "cpu" and not registry.backend(each[0]).unsupported(family)
+    )
+    return (runtime := next(able, None)) is not None and assess(family, runtime, "auto", detail).fits
+
+
 def require(
     family: Family,
     backend: str,
@@ -183,9 +190,10 @@ def require(
     """Raise `TooBigError` for a model that the machine cannot hold, and tell of one that other programs crowd out."""
     verdict = assess(family, (backend, device), weights, detail, cards)
     if not verdict.fits:
+        way = "--device cpu runs it without the GPU. " if device != "cpu" and _fits_the_cpu(family, detail) else ""
         raise TooBigError(
             f"This model does not fit this machine. {verdict.reason}",
-            "Choose one that fits from `vlmchat ls --all`, or add --force to try it anyway.",
+            f"{way}Choose one that fits from `vlmchat ls --all`, or add --force to try it anyway.",
         )
     assert verdict.needs
     kind, needed, _, free = _memory(verdict.needs, device, Room.here())[verdict.offloads]
