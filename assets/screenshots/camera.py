@@ -1,13 +1,16 @@
 """The app's screen as a picture, drawn cell by cell in DejaVu Sans Mono."""
 
 from functools import cache
+from itertools import compress, product
 
 from PIL import Image, ImageDraw, ImageFont
 from rich.cells import cell_len
 from textual.app import App
 
+from vlmchat.tui.pictures.blocks import SHAPES
+
 CELL = 9, 18
-_BLOCKS = {"▀": (0, 0, 1, 0.5), "▄": (0, 0.5, 1, 1), "▌": (0, 0, 0.5, 1), "█": (0, 0, 1, 1)}
+_BLOCKS = SHAPES | {"▄": (0, 0, 1, 1), "█": (1, 1, 1, 1)}
 """Drawn as rectangles, as terminals do, so that they meet without seams."""
 
 
@@ -31,10 +34,9 @@ def photograph(app: App[None]) -> Image.Image:
                 draw.rectangle((x, y, x + cell_len(text) * width - 1, y + height - 1), paper)
             for character in text:
                 if block := _BLOCKS.get(character):
-                    left, top, right, bottom = block
-                    draw.rectangle(
-                        (x + left * width, y + top * height, x + right * width - 1, y + bottom * height - 1), ink
-                    )
+                    across, down = (x, x + width // 2, x + width), (y, y + height // 2, y + height)
+                    for i, j in compress(product((0, 1), repeat=2), block):
+                        draw.rectangle((across[j], down[i], across[j + 1] - 1, down[i + 1] - 1), ink)
                 elif character != " ":
                     draw.text((x, y), character, ink, _font(bool(style and style.bold)))
                 x += cell_len(character) * width

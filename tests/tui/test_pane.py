@@ -2,19 +2,23 @@
 
 import os
 import sys
+from dataclasses import replace
+from itertools import chain, product
 
 import pytest
+from PIL import Image
 
 from tests.drawing import as_picture, sign
 from tests.scripted.fixtures import wait_until
 from tests.tiny import write_tiny
 from tests.tui.driving import running
-from vlmchat.chat.history import History
+from vlmchat.chat.history import Chat, History, SavedTurn
 from vlmchat.errors import InputError
 from vlmchat.events import Seen
 from vlmchat.models import store
 from vlmchat.pictures import load
-from vlmchat.tui.pictures import original
+from vlmchat.request import Turn
+from vlmchat.tui.pictures import blocks, original
 from vlmchat.tui.pictures.preview import Preview
 
 
@@ -49,7 +53,7 @@ async def test_a_long_document_is_paged_through_and_its_cited_pages_are_a_key_aw
         await user.press("f8")
         await user.sees("scan.tif, page 34", "z zoom")
         await user.press("z")
-        await user.sees("region 30x20 at 15,10", "zoom out")
+        await user.sees("region 38x20 at 11,10", "zoom out")
 
 
 async def test_an_empty_chat_offers_files_and_an_attachment_questions(scripted):
@@ -105,3 +109,18 @@ def test_the_desktop_gets_the_original_but_no_file_named_like_a_program(folder, 
         wait_until(lambda count=count: opened.read_text().count("\n") == count)
     own, copy = opened.read_text().splitlines()
     assert own == str(folder / "one.png") and copy.endswith(".png") and load.load(copy).pictures[0].rgb == picture.rgb
+
+
+def test_blocks_draw_every_arrangement_of_two_colours_exactly():
+    colours = (200, 30, 0), (0, 90, 255)
+    for quarters in product(colours, repeat=4):
+        ((cell,),) = blocks.lines(Image.frombytes("RGB", (2, 2), bytes(chain(*quarters))))
+        inked = blocks.SHAPES.get(cell.text, (0, 0, 0, 0))
+        assert tuple((cell.style.color if each else cell.style.bgcolor).triplet for each in inked) == quarters
+
+
+async def test_a_reopened_chat_shows_its_latest_picture():
+    turns = [Turn.of("user", word, (replace(as_picture(sign(word, (60, 40))), name=word),)) for word in ("OLD", "NEW")]
+    History().save(Chat([SavedTurn(each) for turn in turns for each in (turn, Turn.of("assistant", "Yes."))]))
+    async with running(size=(120, 30), resume=True) as user:
+        await user.sees("NEW · 2 of 2")

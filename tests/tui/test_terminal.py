@@ -48,16 +48,20 @@ def test_previews_use_the_terminals_graphics(replies, drawn):
         terminal.wait_for("120x80")
         terminal.wait_until(lambda: drawn in terminal.output)
         assert "▀" not in terminal.text and "type / for commands" in terminal.text
+        terminal.send("\x10")
+        terminal.wait_for("Attach a file")
         assert terminal.quit() == 0
 
 
-def test_text_goes_on_in_the_last_row_of_a_sixel_picture():
+def test_a_sixel_picture_chooses_its_colours_and_text_goes_on_in_its_last_row():
     drawn = re.compile(rb'\x1b\[(\d+);\d+H\x1bP[^"]*"1;1;\d+;(\d+)[^\x1b]*\x1b\\(?:\x1b\[(\d+);\d+H)+[^\x1b]*\x1b')
     with Terminal("one.png", replies=SIXEL) as terminal:
         terminal.wait_for("120x80")
         terminal.wait_until(lambda: drawn.search(terminal.output))
         top, pixels, then = map(int, drawn.search(terminal.output).groups())
         assert then == top + pixels // 16 - 1
+        colours = re.findall(rb"(#\d+);2;\d+;\d+;\d+(#\d+)?", drawn.search(terminal.output)[0])
+        assert colours and all(defined == chosen for defined, chosen in colours)
         assert terminal.quit() == 0
 
 

@@ -20,6 +20,17 @@ def paragraph(text: str, style: str = "") -> Content:
     return Content.styled(printable(text), style)
 
 
+def tail(words: str, width: int) -> Content:
+    """A path's end tells more than its beginning."""
+    end = line(words)
+    if end.cell_length > width:
+        end = end[-width:]
+        while end and end.cell_length >= width:
+            end = end[1:]
+        end = line("…") + end
+    return end
+
+
 def dotted(*parts: str | Content) -> Content:
     """The parts that are not empty, with dots between them."""
     return line(" · ", MUTED).join(line(part) if isinstance(part, str) else part for part in parts if part)

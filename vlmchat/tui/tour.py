@@ -55,8 +55,8 @@ class TourScreen(Screen[None]):
         with Vertical(id="stage"):
             yield self._pane
             yield VerticalScroll(VerticalGroup(id="talk"), can_focus=False)
-        yield Bar(id="keys")
         yield StatusLine()
+        yield Bar(id="keys")
 
     async def on_mount(self) -> None:
         self.query_one(StatusLine).show_model(self._choice.model, None)

@@ -23,11 +23,14 @@ from vlmchat.tui.bar import Bar
 from vlmchat.tui.chat.turns import AnswerView, Note, Question, afterword
 from vlmchat.tui.closing import ClosesOnce
 from vlmchat.tui.dialogs.questions import Pick
-from vlmchat.tui.pictures.pane import PicturePane, has_room
+from vlmchat.tui.pictures.pane import PicturePane
 from vlmchat.tui.session import Session
 
 if TYPE_CHECKING:
     from vlmchat.chat.conversation import Exchange
+
+PICTURED_ROWS = 32
+"""From this height on, the picture stands above the answers."""
 
 
 async def compare(app: App[None], session: Session, chat: Chat, done: Done | None, typed: str) -> "Exchange | None":
@@ -79,7 +82,7 @@ class Comparison(ModalScreen[bool], ClosesOnce[bool]):
         yield self._keys
 
     def on_resize(self) -> None:
-        self.set_class(bool(self._exchange.pictures) and has_room(self.size), "beside")
+        self.set_class(bool(self._exchange.pictures) and self.size.height >= PICTURED_ROWS, "beside")
 
     def on_mount(self) -> None:
         self._pane.show(self._exchange.question.turn.pictures or self._exchange.pictures)

@@ -236,7 +236,8 @@ class ChatScreen(Screen[None]):
         offering = self.session.installed is False and not conversation.pictures
         self.set_class(bool(pictures) and not offering and has_room(self.size - Size(taken, 0)), "beside")
         self.pane.set_class(bool(taken), "crowded")
-        self.pane.show(pictures, conversation.boxes, conversation.seen)
+        latest = next((turn.pictures for turn in reversed(conversation.chat.turns) if turn.pictures), ())
+        self.pane.show(pictures, conversation.boxes, conversation.seen, self.composer.tray.pictures or latest)
 
     @on(Card.Chosen)
     def _starter_chosen(self, event: Card.Chosen) -> None:

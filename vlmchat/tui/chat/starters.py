@@ -23,6 +23,8 @@ from vlmchat.tui import styles, text
 from vlmchat.tui.pictures.listing import MOST_ENTRIES
 from vlmchat.tui.pictures.preview import Preview
 
+TALL = 32
+"""From this many rows on, an empty chat has a logo and more air."""
 SAMPLES = [Path(demo.__file__).with_name("tour") / f"{name}.png" for name in ("receipt", "chart", "sign", "diagram")]
 
 
@@ -92,9 +94,10 @@ class Starters(VerticalGroup):
     async def illustrate(self) -> None:
         """Where there is room, the samples show their pictures."""
         width, height = self.app.size
-        rows = min(height - 22, (min(width, 160) - 12) // 9)
-        self.set_class(rows >= 6, "illustrated")
-        if not (self._offered and self.size and rows >= 6):
+        rows = min(height - (26 if height >= TALL else 18), (min(width, 200) - 12) // 9)
+        self.set_class(rows >= 5, "illustrated")
+        self.set_class(height >= TALL, "airy")
+        if not (self._offered and self.size and rows >= 5):
             return
         for card in list(self.query(".samples Card").results(Card)):
             card.preview.styles.height = rows

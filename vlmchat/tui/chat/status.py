@@ -30,8 +30,15 @@ class TitleBar(Bar):
 
 
 class StatusLine(Bar):
+    _shown: tuple[str, Ready | None, Done | None, str] | None = None
+
+    def on_resize(self) -> None:
+        if self._shown:
+            self.show_model(*self._shown)
+
     def show_model(self, model: str, ready: Ready | None, done: Done | None = None, state: str = "") -> None:
         """`state` stands in for the back end and device until the model is `ready`."""
+        self._shown = model, ready, done, state
         name = text.line(text.model_name(ready.model if ready else model), "$text-primary")
         roomy = self.app.size.width >= 100
         left = text.dotted(name, *dict.fromkeys([ready.backend, ready.device])) if ready else text.dotted(name, state)

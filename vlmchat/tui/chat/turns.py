@@ -27,6 +27,8 @@ ENDINGS = {
 }
 LONGEST_SHOWN = 4000
 """Characters of a question. The rest of a pasted document would only bury the chat."""
+_MARGINS = 6
+"""Columns beside a turn's pictures in a chat of one column."""
 
 
 class Note(Static):
@@ -38,23 +40,28 @@ class Note(Static):
 
 
 class Gallery(HorizontalScroll, can_focus=False):
-    """Pictures side by side, each above its name."""
+    """Pictures side by side, each above its name if they are `named`."""
 
-    def __init__(self, pictures: Sequence[Picture], boxes: tuple[Box, ...] = ()) -> None:
+    def __init__(self, pictures: Sequence[Picture], boxes: tuple[Box, ...] = (), *, named: bool = True) -> None:
         super().__init__()
-        self._pictures = pictures
-        self._boxes = boxes
+        self._pictures, self._boxes, self._named = pictures, boxes, named
+        self._within = 0, 0
+
+    def _room(self, width: int) -> tuple[int, int]:
+        height = self.app.size.height
+        return max(16, width // len(self._pictures) - 2), max(4, min(height - 12, height // 2))
 
     def compose(self) -> ComposeResult:
-        width, height = self.app.size
-        within = (
-            max(16, (width - 8) // len(self._pictures) - 2),
-            max(4, (height - 8) // 2),
-        )
+        self._within = columns, _ = self._room(self.size.width or self.app.size.width - _MARGINS)
         for picture in self._pictures:
             with VerticalGroup(classes="figure"):
-                yield Preview(picture, self._boxes, within=within)
-                yield Static(text.line(picture.name).truncate(within[0], ellipsis=True), classes="caption")
+                yield Preview(picture, self._boxes, within=self._within)
+                if self._named:
+                    yield Static(text.line(picture.name).truncate(columns, ellipsis=True), classes="caption")
+
+    def on_resize(self) -> None:
+        if self.size.width and self._room(self.size.width) != self._within:
+            self.refresh(recompose=True)
 
 
 class Question(VerticalGroup):
@@ -76,7 +83,7 @@ class Question(VerticalGroup):
         for are_pictures, parts in groupby(self.turn.parts, lambda part: isinstance(part, Picture)):
             run = Turn(self.turn.role, tuple(parts))
             if are_pictures:
-                yield Gallery(run.pictures)
+                yield Gallery(run.pictures, named=len(about) > 1)
                 if interleaved:  # It holds their place while the pictures are in the pane.
                     yield Static(text.line(", ".join(each.name for each in run.pictures)), classes="place")
             elif words := run.text:
@@ -120,7 +127,8 @@ class AnswerView(VerticalGroup, Backdrop):
     def name_model(self, model: str, done: Done | None = None) -> None:
         self._model = model
         speed = (
-            f"{done.first_token_s:.1f} s" + f" · {done.tokens_per_s:.0f} tok/s" * bool(done.tokens_per_s)
+            f"{done.first_token_s:.{1 + (done.first_token_s < 1)}f} s"
+            + f" · {done.tokens_per_s:.0f} tok/s" * bool(done.tokens_per_s)
             if done
             else ""
         )

@@ -11,10 +11,18 @@ from vlmchat.text import human_size
 from vlmchat.tui import text
 from vlmchat.tui.backdrop import Backdrop
 from vlmchat.tui.chat import ideas
-from vlmchat.tui.chat.starters import Starters
+from vlmchat.tui.chat.starters import TALL, Starters
 from vlmchat.tui.pictures.preview import Preview
 
 HEADING = text.line("vlmchat", "bold $text-primary")
+LOGO = Content("\n").join(
+    text.line(left, "$primary") + text.line(right, "$secondary")
+    for left, right in [
+        ("      █       ", "     █          ▄ "),
+        ("█   █ █ █▀█▀▄ ", "▄▀▀▀ █▀▀▄ ▄▀▀█ ▀█▀"),
+        (" ▀▄▀  █ █ █ █ ", "▀▄▄▄ █  █ ▀▄▄█  ▀▄"),
+    ]
+)
 TIPS = (("drag", "a picture here"), ("ctrl+o", "pick a file"), ("ctrl+v", "paste"), ("/", "commands"))
 
 
@@ -27,9 +35,14 @@ class Welcome(Vertical, Backdrop):
     def on_mount(self) -> None:
         self.show_tips()
 
+    def _heading(self, words: str) -> Content:
+        name = LOGO + "\n\n" if self.app.size.height >= TALL else HEADING + "  "
+        return name + text.line(words)
+
     def show_tips(self) -> None:
-        heading = HEADING + text.line("  Ask about your pictures.")
-        self._show(heading, text.dotted(*(text.key(*tip) for tip in TIPS)), state="tips")
+        self._show(
+            self._heading("Ask about your pictures."), text.dotted(*(text.key(*tip) for tip in TIPS)), state="tips"
+        )
 
     def show_attached(self, pictures: tuple[Picture, ...]) -> None:
         """The picture, or while that is in the pane, the suggested questions."""
@@ -49,7 +62,7 @@ class Welcome(Vertical, Backdrop):
         if starter and starter != entry:
             offers.append(_offer("f5", starter.name, starter, ""))
         self._show(
-            HEADING + text.line("  Ask about your pictures. They stay on this machine."),
+            self._heading("Ask about your pictures. They stay on this machine."),
             text.line("First it needs a model. You can type a question while that downloads."),
             *offers,
             text.line("f2     ", "bold $text-accent") + text.line("See all models"),

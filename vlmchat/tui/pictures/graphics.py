@@ -1,15 +1,17 @@
-"""The textual-image widget that suits this terminal, imported when the first picture is shown."""
+"""The picture widget that suits this terminal, imported when the first picture is shown."""
 
 import io
 import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from vlmchat.tui.terminal import Terminal
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from textual.widget import Widget
 
 terminal = Terminal()
@@ -17,8 +19,16 @@ terminal = Terminal()
 _importing = threading.Lock()
 
 
-def image_widget(no_color: bool) -> Callable[..., "Widget"]:
-    """Blocks for a moment the first time."""
+def drawing(image: "Image", no_color: bool) -> Callable[[], "Widget"]:
+    """What makes the widget for an image of `pixels_in` its cells. It takes a moment, so call it in a thread."""
+    if terminal.graphics == "blocks" and not no_color:
+        from vlmchat.tui.pictures import blocks
+
+        return partial(blocks.Blocks, blocks.lines(image))
+    return partial(_library_widget(no_color), image)
+
+
+def _library_widget(no_color: bool) -> Callable[..., "Widget"]:
     with _importing:
         # On import the library would question the terminal, whose replies now go to Textual. So it is shown no
         # terminal, and given the cell size in the way that it takes from web terminals.
@@ -31,14 +41,12 @@ def image_widget(no_color: bool) -> Callable[..., "Widget"]:
         finally:
             sys.__stdout__ = stdout  # type: ignore[misc]
         if terminal.graphics == "sixel":
-            from vlmchat.tui.pictures.sixel import mend_cursor
+            from vlmchat.tui.pictures.sixel import mend
 
-            mend_cursor()
+            mend()
     if no_color:
         return widget.UnicodeImage
-    if terminal.graphics == "sixel":
-        return widget.SixelImage
-    return widget.TGPImage if terminal.graphics == "kitty" else widget.HalfcellImage
+    return widget.SixelImage if terminal.graphics == "sixel" else widget.TGPImage
 
 
 def cells_for(width: int, height: int, columns: int, rows: int) -> tuple[int, int]:
@@ -50,5 +58,5 @@ def cells_for(width: int, height: int, columns: int, rows: int) -> tuple[int, in
 
 def pixels_in(columns: int, rows: int) -> tuple[int, int]:
     if terminal.graphics == "blocks":
-        return columns, rows * 2
+        return columns * 2, rows * 2
     return columns * terminal.cell_width, rows * terminal.cell_height

@@ -16,8 +16,7 @@ from vlmchat.errors import InputError, VlmchatError
 from vlmchat.events import Box, Seen
 from vlmchat.request import Picture
 from vlmchat.tui import text
-from vlmchat.tui.backdrop import Backdrop
-from vlmchat.tui.bar import Bar
+from vlmchat.tui.backdrop import Growing
 from vlmchat.tui.pictures import album
 from vlmchat.tui.pictures.album import Sheet
 from vlmchat.tui.pictures.preview import Preview
@@ -55,7 +54,7 @@ class Thumb(VerticalGroup):
         self.post_message(self.Chosen(self.index))
 
 
-class PicturePane(Vertical, Backdrop):
+class PicturePane(Vertical, Growing):
     """It keeps its place while it is hidden, and draws nothing then."""
 
     def __init__(self, *keys: tuple[str, str]) -> None:
@@ -65,21 +64,27 @@ class PicturePane(Vertical, Backdrop):
         self.index = 0
         self._shown: tuple[Sequence[Picture], tuple[Box, ...], Seen | None] = (), (), None
         self._keys = keys
-        self._heading, self._hints, self._note = Bar(classes="heading"), Bar(), Static(classes="note")
-        self._preview, self._strip = Preview(), Horizontal(classes="strip")
+        self._preview, self._note, self._strip = Preview(), Static(classes="note"), Horizontal(classes="strip")
 
-    def show(self, pictures: Sequence[Picture], boxes: tuple[Box, ...] = (), seen: Seen | None = None) -> None:
-        """It turns to what is new: a picture with boxes, else the first cited page, else the first new picture."""
+    def show(
+        self,
+        pictures: Sequence[Picture],
+        boxes: tuple[Box, ...] = (),
+        seen: Seen | None = None,
+        latest: Sequence[Picture] = (),
+    ) -> None:
+        """It turns to what is new: a picture with boxes, else the first cited page, else one of the `latest`."""
         if (pictures, boxes, seen) == self._shown:
             return
         before, current = set(self.sheets), self.sheets[self.index] if self.sheets else None
         boxed = {box.picture_sha256 for box in boxes} if boxes != self._shown[1] else set()
         self._shown, self.sheets = (pictures, boxes, seen), album.sheets(pictures, seen)
+        recent = set(album.sheets(latest, seen))
 
         def interest(sheet: Sheet) -> tuple[bool, ...]:
             has_boxes = isinstance(sheet.source, Picture) and sheet.source.sha256 in boxed
             new = sheet not in before
-            return has_boxes, new and sheet.cited, new, sheet == current
+            return has_boxes, new and sheet.cited, new and sheet in recent, new, sheet == current
 
         self.turn_to(max(range(len(self.sheets)), key=lambda index: interest(self.sheets[index]), default=0))
 
@@ -117,14 +122,16 @@ class PicturePane(Vertical, Backdrop):
                 self._preview.show(None)
             return
         if not self.children:  # Only now, since an empty chat has to open quickly.
-            await self.mount(self._heading, self._preview, self._note, self._strip, self._hints)
+            await self.mount(self._preview, self._note, self._strip)
         sheet, several = self.sheets[self.index], len(self.sheets) > 1
         place = text.line(f"{self.index + 1} of {len(self.sheets)}" * several, text.MUTED)
         cited = text.line("● read for the answer" * sheet.cited, "$text-accent")
-        self._heading.show(text.line(sheet.name, "bold"), text.dotted(cited, place))
+        rest = text.dotted(place, cited)
+        room = max(12, self.size.width - rest.cell_length - 8)
+        self.border_title = text.dotted(text.tail(sheet.name, room).stylize("bold"), rest)
         keys = [*[("f7 f8", "turn")] * several, *self._keys]
         keys[several:several] = [("f9", "cited")] * any(each.cited for each in self.sheets)
-        self._hints.show(Content("  ").join(text.key(*each) for each in keys), Content(""))
+        self.border_subtitle = text.dotted(*(text.key(*each) for each in keys))
         thumbs = await self._fill_strip()
         try:
             picture = await self.picture()

@@ -87,8 +87,7 @@ class Preview(Backdrop):
         size = graphics.pixels_in(*cells)
         if self._scaled is None or self._scaled.size != size:
             self._scaled = await asyncio.to_thread(_scale, picture, self.boxes, size, self._limit, window)
-        image_widget = await asyncio.to_thread(graphics.image_widget, self.app.no_color)
-        image = image_widget(self.decorate(self._scaled))
+        image = (await asyncio.to_thread(graphics.drawing, self.decorate(self._scaled), self.app.no_color))()
         image.styles.width, image.styles.height = cells
         if self.is_attached:  # It may have been removed meanwhile.
             with self.app.batch_update():

@@ -9,6 +9,7 @@ from textual.geometry import Offset, clamp
 from textual.message import Message
 
 from vlmchat.request import Region
+from vlmchat.tui.pictures import graphics
 from vlmchat.tui.pictures.preview import Preview
 
 if TYPE_CHECKING:
@@ -45,11 +46,13 @@ class RegionPicker(Preview, can_focus=True):
         self.post_message(self.Changed())
 
     def action_zoom(self) -> None:
-        self.zoomed = not self.zoomed
-        if self.chosen:
-            self.choose(self.chosen)
-        else:
-            self.action_nudge(0, 0, 0, 0)
+        """Without a region, into the middle: twice as large, and as much as then fills the view."""
+        assert self.picture
+        self.zoomed, whole = not self.zoomed, (self.picture.width, self.picture.height)
+        view = self.size.width * graphics.terminal.cell_width, self.size.height * graphics.terminal.cell_height
+        scale = 2 * min(view[0] / whole[0], view[1] / whole[1]) or 1
+        width, height = (clamp(round(seen / scale), 1, side) for seen, side in zip(view, whole, strict=True))
+        self.choose(self.chosen or ((whole[0] - width) // 2, (whole[1] - height) // 2, width, height))
 
     def action_nudge(self, right: int, down: int, wider: int, taller: int) -> None:
         """The first press shows a region in the middle."""

@@ -38,14 +38,3 @@ def sign(row: Row) -> Content:
 def name(row: Row, paged: bool) -> str:
     """`paged` if rows are about single pages."""
     return row["file"] + (f" p. {row.pages[0]}" if paged and len(row.pages) == 1 else "")
-
-
-def tail(words: str, width: int) -> Content:
-    """A path's end tells more than its beginning."""
-    line = text.line(words)
-    if line.cell_length > width:
-        line = line[-width:]
-        while line and line.cell_length >= width:
-            line = line[1:]
-        line = text.line("…") + line
-    return line.truncate(width, pad=True)

@@ -48,7 +48,8 @@ class Rows(Widget):
         score = looks.percent(row.confidence[least]) if least else text.line("    ")
         why = "failed" if row.failed else ", ".join(row.marks) or row.flaw
         about = why or (f"{least}: {row.field(least) or '—'}" if least else " ".join(row["text"][:200].split()))
-        name = looks.tail(looks.name(row, self._paged), min(self._name_cells, width * 9 // 20))
+        room = min(self._name_cells, width * 9 // 20)
+        name = text.tail(looks.name(row, self._paged), room).truncate(room, pad=True)
         parts = [text.line(""), looks.sign(row), *[score + " "] * self._scored, name + " "]
         return Content(" ").join([*parts, text.line(about[:200], "$text-warning" if why else text.MUTED)])
 
