@@ -74,4 +74,4 @@ def quantized(checkpoint: Checkpoint, linear: Linear, gated: bool, bits: int, de
     with ThreadPoolExecutor(min(machine.cores(), _MOST_THREADS)) as pool:
         pieces = list(pool.map(piece, *zip(*work, strict=True)))
     whole = {name: joined([each.tensors[name] for each in pieces], gated) for name in pieces[0].tensors}
-    return replace(pieces[0], **whole | {"scales": _narrowed(whole["scales"])})  # type: ignore[arg-type]
+    return replace(pieces[0], **whole | {"scales": _narrowed(whole["scales"])})

@@ -69,7 +69,7 @@ class EngineFiles:
         try:
             parts = load_file(self._file(linear))
             bias = parts.pop("bias").to(device, dtype) if "bias" in parts else None
-            matrix = Matrix(**parts, **self.quantized[linear.modules[0]], offloaded=offloaded)  # type: ignore[arg-type]
+            matrix = Matrix(**parts, **self.quantized[linear.modules[0]], offloaded=offloaded)
         except (OSError, SafetensorError, TypeError) as error:
             raise _damaged(self._file(linear), error) from error
         placed = matrix.changed(lambda tensor: in_host_memory(tensor, device) if offloaded else tensor.to(device))

@@ -81,8 +81,8 @@ class FusedOps(TorchOps):
     def _has_kernel(self, x: Tensor, matrix: Matrix) -> bool:
         """On a long prompt `matmul` would fetch offloaded weights many times, or keep fast tensor cores waiting."""
         if matrix.bits == FULL:
-            return x.shape[0] <= self.most_rows
-        return x.shape[0] <= matmul.MANY or not (matrix.offloaded or self._outruns_matmul)
+            return len(x) <= self.most_rows
+        return len(x) <= matmul.MANY or not (matrix.offloaded or self._outruns_matmul)
 
     def _project(
         self,
@@ -181,9 +181,10 @@ class FusedOps(TorchOps):
         count = down.outputs // x.shape[1]
         middle, y = (x.new_empty(chosen.numel(), width) for width in (down.inputs, x.shape[1]))
         if chosen.numel() <= count // 2:
-            for product in (middle, x, up, norm, activation, True), (y, middle, down, None, None, False):
-                launch = partial(matvec.matvec, *product, False, self.overlap, experts=chosen)
-                self._tuned(f"experts {_use(product[2])}", partial(matvec.settings, product[2]), launch)
+            for out, inputs, matrix, own in (middle, x, up, activation), (y, middle, down, None):
+                operands = out, inputs, matrix, norm if own else None
+                launch = partial(matvec.matvec, *operands, own, bool(own), False, self.overlap, experts=chosen)
+                self._tuned(f"experts {_use(matrix)}", partial(matvec.settings, matrix), launch)
         else:
             ranked, order = chosen.flatten().sort(stable=True)
             routes = matmul.Routes(order, torch.searchsorted(ranked, self._arange(count), right=True), len(x))

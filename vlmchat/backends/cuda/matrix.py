@@ -89,7 +89,7 @@ class Matrix:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
-        return replace(self, **{name: change(tensor) for name, tensor in self.tensors.items()})  # type: ignore[arg-type]
+        return replace(self, **{name: change(tensor) for name, tensor in self.tensors.items()})
 
     @cached_property
     def layout(self) -> Layout:
