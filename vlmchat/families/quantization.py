@@ -84,8 +84,8 @@ def quantize(values: Floats, quantization: Quantization) -> Quantized:
 
     The type is symmetric. Its grid has one more step below 0 than above, which a scale's sign turns to the longer side.
     """
-    zero = quantization.zero
-    assert zero == 2 ** (quantization.bits - 1)
+    zero: int = 2 ** (quantization.bits - 1)
+    assert quantization.zero == zero
     groups = values.reshape(*values.shape[:-1], -1, quantization.group)
     above, below = groups.max(-1), -groups.min(-1)
     size = np.maximum(np.maximum(above, below) / zero, np.minimum(above, below) / (zero - 1))

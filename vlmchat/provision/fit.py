@@ -82,7 +82,7 @@ def _ways(
     Floats are rounded further before any are offloaded. Weights that come quantized are offloaded first.
     """
     backend, card = registry.backend(runtime[0]), room.gpu(runtime[1])
-    precisions = [weights] if weights != "auto" else list(backend.auto_weights)
+    precisions: list[Weights] = [weights] if weights != "auto" else list(backend.auto_weights)
     if shape.quantized_bytes and weights == "auto" and "8bit" in precisions:
         precisions = ["8bit"] if shape.narrow else [each for each in precisions if each != "full"]
     for precision in precisions:
