@@ -110,14 +110,14 @@ class Scheduler:
         missing: dict[Slot, Sequence] = {}
         ahead: list[Slot] = []
         for sequence in prefilling:
-            slots = sequence.slots_until(sequence.prefill_stop(self._runner.step_tokens))
-            for slot in slots:
+            needed = sequence.slots_until(sequence.prefill_stop(self._runner.step_tokens))
+            for slot in needed:
                 if slot.key not in sequence.features:
                     if (features := self._encoder.cache.get(slot.key)) is None:
                         missing[slot] = sequence
                     else:
                         sequence.features[slot.key] = features
-            ahead += sequence.slots_until(len(sequence.prompt))[len(slots) :][:1]
+            ahead += sequence.slots_until(len(sequence.prompt))[len(needed) :][:1]
         self._encoder.want([*missing, *ahead])
         if not missing or not (slots := self._encoder.next_slice(missing, timeout_s)):
             return
