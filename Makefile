@@ -5,16 +5,23 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | head -n 1)
 RUNTIME := .venv/.installed-$(if $(GPU),torch,base)
 DEV := .venv/.installed-dev
 
-.PHONY: setup demo test test-slow test-gpu check lint types imports fmt docs snapshots bench lock lock-trtllm dist installer
+# The development install compiles no bytecode ahead, so what is imported has to be cached.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo bytecode test test-slow test-gpu check lint types imports fmt docs snapshots bench lock lock-trtllm dist installer
 
 setup: $(RUNTIME)
 
 demo: $(RUNTIME)
 	$(BIN)/vlmchat ask vlmchat/demo/tour/receipt.png "What is the total on this receipt?" --no-save --stats
 
-# In order of size, the few long tests with real weights would come last, and leave one core idle.
+# Otherwise each test process of a first run compiles torch and transformers. `test` shows any error.
+bytecode: $(DEV)
+	-$(BIN)/pytest --collect-only > /dev/null
+
+# Three processes keep two cores busy, since tests also wait. In order of size, the few long tests would come last.
 test: $(DEV)
-	$(BIN)/pytest -m "not slow and not gpu and not trtllm" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not slow and not gpu and not trtllm" --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-slow: $(DEV)
 	$(BIN)/pytest -m slow
@@ -73,13 +80,21 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("vlmchat needs Python 3.11 or newer. Name one: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
 
-# Development uses the locked versions. Users get whichever suit their machine.
-INSTALL_base := ".[video]"
-INSTALL_torch := ".[torch,video]"
-INSTALL_dev := ".[torch,video,dev]" --constraint requirements.lock --no-compile
-INSTALL_bench := ".[torch,video,dev,bench]" --constraint requirements.lock
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock uv
+
+# Users get the versions that suit their machine, through their pip's settings.
+# Development takes the locked ones through uv, which unpacks them side by side and while the kernels compile.
+PIP := $(BIN)/python -m pip install --quiet
+UV := $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python --constraint requirements.lock --reinstall-package vlmchat
+INSTALL_base := $(PIP) --editable ".[video]"
+INSTALL_torch := $(PIP) --editable ".[torch,video]"
+INSTALL_dev := $(UV) --editable ".[torch,video,dev]"
+INSTALL_bench := $(UV) --editable ".[torch,video,dev,bench]"
+
+$(DEV) .venv/.installed-bench: | $(BIN)/uv
 
 .venv/.installed-%: pyproject.toml vlmchat/backends/cpu/compiler.py $(wildcard vlmchat/backends/cpu/kernels/*) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable $(INSTALL_$*)
+	$(INSTALL_$*)
 	$(BIN)/python -m compileall -q vlmchat
 	@touch $@
