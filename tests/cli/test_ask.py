@@ -225,7 +225,7 @@ def test_json_names_only_the_pictures_that_a_full_context_kept(scripted):
 
 def test_the_real_model_reads_a_word_and_another_after_the_file_is_overwritten(starter_home):
     for word in ("TIGER", "PIANO"):
-        sign(word).save("sign.png")
+        sign(word, (200, 120)).save("sign.png")  # one tile
         result = vlmchat("ask", "sign.png", "What word is written here?", "--max-tokens", "16", "--backend", "cpu")
         assert word in result.stdout.upper()
     schema = '{"type": "object", "properties": {"word": {"enum": ["TIGER", "PIANO"]}}, "required": ["word"]}'

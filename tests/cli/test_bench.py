@@ -15,7 +15,6 @@ def test_bench_asks_about_a_new_picture_each_round_and_follows_up(scripted):
     assert (
         figures["backend"] == "scripted" and figures["first_token_s"] > 0 and figures["memory_limit_tokens_per_s"] > 0
     )
-    assert "tokens/s" in vlmchat("bench", "--rounds", 1).stdout
 
 
 def test_bench_sets_the_onnx_engine_beside_both_limits(tmp_path):
@@ -23,6 +22,7 @@ def test_bench_sets_the_onnx_engine_beside_both_limits(tmp_path):
     (tmp_path / "multiprocessing.py").write_text("raise SystemExit('a file of the user was imported')")
     command = [sys.executable, "-P", "-m", "vlmchat", "bench", "-m", tiny_folder("smolvlm"), "--backend", "onnx"]
     shown = subprocess.check_output([*command, "--rounds", "1"], cwd=tmp_path, text=True)
+    assert "tokens/s" in shown
     assert "% of the speed that its arithmetic allows" in shown and "% of what this machine's memory allows" in shown
 
 

@@ -22,8 +22,12 @@ NOT_REWOUND = (*STAGED, "gemma4", "qwen3_5", "qwen3_5_moe", "lfm2_vl", "mllama")
 
 
 @cache
+def reference(name, request):
+    return truth(name).answer(request)
+
+
 def expected(name, title):
-    return truth(name).answer(CONVERSATIONS[title])
+    return reference(name, CONVERSATIONS[title])
 
 
 @pytest.fixture(scope="module", params=CELLS, ids="-".join)
@@ -91,7 +95,7 @@ def test_a_cancel_while_encoding_the_picture(cell):
     name, loop = cell
     request = chat(Turn.of("user", "what", (blotches(9, (200, 100)),)))
     assert generate(loop, request, lambda it: it.events).tokens == []
-    assert_follows(loop, request, truth(name).answer(request))
+    assert_follows(loop, request, reference(name, request))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "onnx", "cuda"])
@@ -99,7 +103,7 @@ def test_phi3_past_its_short_positions(backend, tmp_path):
     request = chat(Turn.of("user", "what", tuple(blotches(seed, (60, 60)) for seed in range(3))))
     loop = load(tiny_folder("phi3_v"), backend, tmp_path)
     assert len(loop.runner.prompt(request)) > 1600
-    assert_follows(loop, request, truth("phi3_v").answer(request))
+    assert_follows(loop, request, reference("phi3_v", request))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "onnx", "cuda", "transformers"])
@@ -110,7 +114,7 @@ def test_gemma3_with_crops_and_with_a_picture_where_a_prefill_chunk_would_end(ba
     long = replace(short, system="x" * (2045 - first.start))
     assert len(crops) == 2 and 2048 in loop.runner.prompt(long).bidirectional[0][1:]
     for request in long, short:
-        assert_follows(loop, request, truth("gemma3").answer(request))
+        assert_follows(loop, request, reference("gemma3", request))
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen3_vl", "gemma3", *STAGED])
@@ -118,6 +122,6 @@ def test_beam_search(name):
     request = chat(QUESTION, sampling=Sampling(ANSWER_TOKENS, 0.0, 0, 1.0, beams=3))
     folder = tiny_folder(name)
     loop = EngineLoop(BACKEND.load(open_family(folder), target_of(folder, "transformers"), None))
-    best = truth(name).answer(request).tokens
+    best = reference(name, request).tokens
     # Twice, since a search must leave the cached features as they were.
     assert [generate(loop, request).tokens for _ in range(2)] == [best, best]

@@ -13,6 +13,7 @@ import platformdirs
 import psutil
 from filelock import FileLock
 
+from vlmchat import machine
 from vlmchat.backends.trtllm import environment
 
 STANDIN = Path(__file__).parent / "standin"
@@ -40,8 +41,9 @@ def cached_packages(version):
         if not folder.exists():
             aside = Path(f"{folder}.partial")
             shutil.rmtree(aside, ignore_errors=True)
-            options = ["--quiet", "--no-compile", "--only-binary=:all:", f"--python-version={version}"]
-            subprocess.run([sys.executable, "-m", "pip", "install", *options, "--target", aside, *PACKAGES], check=True)
+            options = ["--quiet", "--system-certs", "--only-binary=:all:", f"--python-version={version}"]
+            install = [sys.executable, "-m", "uv", "pip", "install", *options]
+            subprocess.run([*install, "--target", aside, *PACKAGES], check=True)
             aside.rename(folder)
     return folder
 
@@ -94,6 +96,7 @@ class Bench:
     def gpus(self, *names, driver="580.95.05", capability="8.9"):
         rows = [f"GPU-{index}a, {driver}, 49140, 48000, {name}, {capability}\n" for index, name in enumerate(names)]
         (self.folder / "gpus.csv").write_text("".join(rows))
+        machine._listing.cache_clear()
 
     def order(self, orders=None):
         """By event: "hang", "crash" or an error's text. Also `say`, `stall`, `drop end id` and `model types`."""
