@@ -10,7 +10,7 @@ from tests.tiny import tiny_folder
 from tests.tiny.converted import write_converted
 from vlmchat.engine.loop import EngineLoop
 from vlmchat.families import open_family
-from vlmchat.families.quantization import Quantization, quantize
+from vlmchat.families.quantization import Quantization, Quantized, quantize
 from vlmchat.families.spec import Linear
 from vlmchat.families.tensors import Tensor
 
@@ -46,7 +46,9 @@ def test_gates_and_values_of_different_types_keep_their_values(kinds):
 )
 def test_groups_of_other_sizes_are_kept_down_to_16_inputs(kind):
     checkpoint = open_family(tiny_folder("llava")).checkpoint
-    stored = quantize(np.random.default_rng(0).normal(size=(5, 288)).astype(np.float32), kind)
+    chance, middle = np.random.default_rng(0), 2 ** (kind.bits - 1)
+    scale = (chance.uniform(1, 3, (5, 288 // kind.group)) / middle).astype(np.float16).astype(np.float32)
+    stored = Quantized(kind, chance.integers(0, 2 * middle, (5, 288), np.uint8), scale, -middle * scale)
     checkpoint.add("other", Tensor(stored.q.shape, stored.__getitem__, kind))
     matrix = convert.quantized(checkpoint, Linear("other"), False, 8, CPU)
     assert matrix.blocked == (kind.group >= 16)

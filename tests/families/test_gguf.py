@@ -235,6 +235,12 @@ def test_a_file_cut_short_anywhere(tmp_path):
             open_family(file)
 
 
+def test_a_clone_without_git_lfs(tmp_path):
+    (tmp_path / "model.gguf").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n")
+    with pytest.raises(DamagedModelError, match="git lfs pull"):
+        open_family(tmp_path)
+
+
 def test_whatever_sizes_a_header_claims(tmp_path):
     whole, chance = write_converted("smolvlm", tmp_path).read_bytes(), random.Random(0)
     end, refused = whole.index(b"token_embd") + 900, 0

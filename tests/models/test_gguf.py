@@ -223,6 +223,8 @@ def test_one_model_is_the_same_by_every_way_of_naming_it(hub, tmp_path):
     assert {(each["fits"], each["size_bytes"]) for each in shown} == {(True, sum(map(len, both.values())))}
     screen = {row.name: row.verdict.fits for row in survey(ModelOptions("model"), ()).rows if row.name in rows}
     assert screen == {name: row["state"] == "ready" for name, row in rows.items()}
+    cut = json.loads(run("show", "ollama:cut:1b", "--json").stdout)
+    assert cut["state"] == "damaged" and "cut short" in cut["fit"]
     run("rm", *others)
     assert contents(studio) == both and listed() == rows
 

@@ -2,7 +2,7 @@
 
 import shlex
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from vlmchat.backends import registry
 from vlmchat.chat.defaults import default_choice
 from vlmchat.cli.options import complete_models
 from vlmchat.cli.output import Reporter, notice, print_json, print_table
-from vlmchat.errors import VlmchatError
+from vlmchat.errors import DamagedModelError, VlmchatError
 from vlmchat.families import open_family
 from vlmchat.models import catalogue, engines, overview, store
 from vlmchat.models.overview import EngineSummary, Summary
@@ -131,7 +131,8 @@ def _running(model: store.Model) -> tuple[dict[str, Any], fit.Verdict]:
         verdict = fit.assess(family, (target.backend, target.device), target.weights)
         high = fit.assess(family, (target.backend, target.device), target.weights, "high")
     except VlmchatError as error:
-        return facts, fit.Verdict(False, str(error))
+        state = "damaged" if isinstance(error, DamagedModelError) else "unsupported"
+        return facts | {"state": state}, fit.Verdict(False, str(error))
     return facts | {"fit_at_high_detail": high.reason}, verdict
 
 
@@ -146,6 +147,7 @@ def _describe(name: str) -> tuple[Summary, dict[str, Any]]:
             model = store.require(name)
             summary = overview.of_model(model, report)
             known, verdict = _running(model)
+            summary = replace(summary, state=known.pop("state", summary.state))
             facts |= known
     how = {key: getattr(verdict, key) if verdict.backend else None for key in ("backend", "device", "weights")}
     return summary, facts | how | _fit(verdict) | {"default": summary.name == default_name()}
@@ -176,7 +178,7 @@ def show(model: str | None, as_json: bool) -> None:
         ("Context", facts["context_tokens"] and f"{facts['context_tokens']:,} tokens"),
         ("Own code", facts["has_code"] and "It is fetched and run only with --trust-remote-code."),
         ("Runs with", facts["backend"] and f"{facts['backend']} on {facts['device']}"),
-        ("Fits" if facts["fits"] else "Does not fit", facts["fit"]),
+        ("Fits" if facts["fits"] else "Does not fit" if facts["backend"] else "Cannot run", facts["fit"]),
         ("--detail high", facts["fit_at_high_detail"] != facts["fit"] and facts["fit_at_high_detail"]),
         *(("Engine", f"{_engine(engine, _is_outdated(engine))} in {engine.folder}") for engine in summary.engines),
     ]

@@ -100,8 +100,8 @@ def unknown(name: str, installed: Sequence[str] = ()) -> InputError:
         )
     if os.path.isfile(path):
         return InputError(
-            f"{name} is a file, but no GGUF. Other models are folders with config.json and the weights.",
-            "Name that folder, or use `vlmchat bundle import` for a bundle.",
+            f"{name} is a file, but not named *.gguf. Other models are folders with config.json and the weights.",
+            "Name that folder, or one of Ollama's models as ollama:NAME. For a bundle, use `vlmchat bundle import`.",
         )
     if name.startswith((".", "/", "~")) or "\\" in name:
         return InputError(f"There is no folder {name}.", "Check the path.")

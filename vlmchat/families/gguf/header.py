@@ -162,7 +162,9 @@ def _parse(file: Path, data: mmap.mmap) -> Header:
 @lru_cache(4)
 def _read(file: Path, *_stamp: int) -> Header:
     with file.open("rb") as stream:
-        if stream.read(len(MAGIC)) != MAGIC:
+        if (start := stream.read(32)).startswith(b"version https://git-lfs"):
+            raise ValueError("it is only Git's pointer to the file, which `git lfs pull` fetches")
+        if not start.startswith(MAGIC):
             raise ValueError("it is not a GGUF file")
         with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _parse(file, data)
