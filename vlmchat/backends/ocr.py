@@ -32,8 +32,8 @@ _SQUEEZE = 0.85
 """Time goes with a line's width. At 0.7 narrow letters begin to drop out, and at 0.5 most do."""
 _PROBES, _SURE = 5, 0.9
 """So many lines tell which way up a page is: with less confidence, they are also read upside down."""
-_FONT_SHARE = 0.75
-"""Of a line's height."""
+_FONT_SHARE = 0.8
+"""Of a line's thickness."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class _Line:
     width: float
     height: float
     slope: float
+    font_size: float
 
 
 class Ocr:
@@ -141,7 +142,9 @@ def _line(xs: NDArray[Any], ys: NDArray[Any], pixel: float) -> _Line:
     width, height = float(np.ptp(xs)) + pixel, float(np.ptp(level)) + pixel
     margin = _UNCLIP * width * height / (2 * (width + height))
     middle = float(level.min() + level.max()) / 2
-    return _Line(float(xs.min()) - margin, middle, width + 2 * margin, height + 2 * margin, slope)
+    thickness = len(xs) * pixel**2 / width  # Unlike the height, it does not grow with a bend.
+    font_size = _FONT_SHARE * thickness * (1 + _UNCLIP * width / (width + thickness))
+    return _Line(float(xs.min()) - margin, middle, width + 2 * margin, height + 2 * margin, slope, font_size)
 
 
 def _shift(line: _Line, lines: list[_Line]) -> complex:
@@ -159,7 +162,7 @@ def _box(line: _Line, text: str, confidence: float, shift: complex, turned: bool
     centre *= -1 if turned else 1
     reach = max(line.width / 2 - line.height / 6, 1)
     place = {"left": centre.real - reach, "right": centre.real + reach, "middle": centre.imag}
-    return {"text": text, "confidence": confidence, "size": _FONT_SHARE * line.height, **place}
+    return {"text": text, "confidence": confidence, "size": line.font_size, **place}
 
 
 def _crop(page: Image.Image, line: _Line) -> Image.Image:

@@ -19,6 +19,8 @@ _SAME_ROW, _WIDEST_SPACE, _SECTION_GAP = 0.55, 0.85, 3.5
 _PROSE_SIZES = 11
 """The least width of a line of running text."""
 _LONGEST_HEADING = 80
+_AMOUNT = re.compile(r"\d[.,]\d\d$")
+"""A total is often large or bold, and no heading."""
 _BULLET = r"[-*\u2013\u2022\u00b7\u25aa\u25a0\u25cf\u25e6\uf0a7\uf0b7]"
 _MARKER = rf"(?:{_BULLET}|\(?(?:\d\d?|[a-z])[.)])"
 
@@ -147,7 +149,7 @@ def _spread(row: Row, columns: list[Span]) -> list[str]:
 
 
 def _heading_level(line: TextBox, body: TextBox) -> int:
-    if len(line.text) > _LONGEST_HEADING or sum(map(str.isalpha, line.text)) < 2:
+    if len(line.text) > _LONGEST_HEADING or sum(map(str.isalpha, line.text)) < 2 or _AMOUNT.search(line.text):
         return 0
     larger = line.size / body.size
     return 1 if larger >= 1.5 else 2 if larger >= 1.25 else 3 * (line.bold and not body.bold and larger > 0.95)
