@@ -30,17 +30,18 @@ FILLER = ("the", "red", "sign", "stands", "beside", "a", "long", "road", "under"
 
 
 def launch() -> None:
-    """Until a key, typed as soon as the input is drawn, has come back."""
-    times = []
+    """Until the input is drawn, and until a key that is typed then has come back."""
+    times: dict[str, list[float]] = {"first paint": [], "a usable input": []}
     for _ in range(LAUNCHES):
         with Terminal() as terminal:
-            terminal.wait_for(PROMPT)
+            times["first paint"].append(terminal.wait_for(PROMPT) - terminal.started)
             terminal.send("§")
-            times.append(terminal.wait_for("§") - terminal.started)
+            times["a usable input"].append(terminal.wait_for("§") - terminal.started)
             terminal.wait_for("cpu · cpu")
             terminal.quit()
         run(*VLMCHAT, "stop")
-    print(f"launch to a usable input: median {statistics.median(times):.3f} s, {min(times):.3f} to {max(times):.3f} s")
+    for name, each in times.items():
+        print(f"launch to {name}: median {statistics.median(each):.3f} s, {min(each):.3f} to {max(each):.3f} s")
 
 
 def _photo(folder: Path, index: int) -> Path:

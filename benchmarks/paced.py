@@ -2,17 +2,21 @@
 
 import time
 
-from tests.scripted import Scripted, ScriptedRunner
+from tests.scripted import Scripted, ScriptedRunner, script
 
 TOKENS_PER_S = 1000
 
 
 class PacedRunner(ScriptedRunner):
-    def generate(self, job):
-        tokens, started = self._wanted(job), time.monotonic()
-        for count, token in enumerate(tokens):
-            time.sleep(max(0, started + count / TOKENS_PER_S - time.monotonic()))
-            yield token
+    def step(self, chunks):
+        (chunk,) = chunks
+        if chunk.state.sampler is not chunk.sampler:
+            self._script, self._started = script(), time.monotonic()
+        logits = self._advance(chunk, self._script)
+        if chunk.state.count == 1:
+            self._started = time.monotonic()
+        time.sleep(max(0, self._started + chunk.state.count / TOKENS_PER_S - time.monotonic()))
+        return [logits]
 
 
 class Paced(Scripted):

@@ -9,7 +9,7 @@ from textual import events
 
 from tests.scripted.fixtures import PATIENCE_S
 from vlmchat import settings
-from vlmchat.chat.defaults import default_choice
+from vlmchat.chat.defaults import named_choice
 from vlmchat.tui.app import VlmchatApp
 
 LONG_WORK = ("job", "answer", "actions", "commands", "remedy")
@@ -97,6 +97,6 @@ class User:
 
 @asynccontextmanager
 async def running(*files, size=(80, 24), choice=None, **options):
-    app = VlmchatApp(choice or default_choice(), settings.load(), [str(file) for file in files], **options)
+    app = VlmchatApp(choice or named_choice(), settings.load(), [str(file) for file in files], **options)
     async with app.run_test(size=size, notifications=True) as pilot:
         yield User(pilot)

@@ -15,6 +15,14 @@ def _named(given: dict[str, Any]) -> dict[str, Any]:
 
 def default_choice(**given: Any) -> ModelOptions:
     """A `ModelOptions` with these fields, and the user's settings for those left out or `None`."""
+    choice = named_choice(**given)
+    if choice.model or choice.is_remote or given.get("model") is not None:
+        return choice
+    return replace(choice, model=first_model())
+
+
+def named_choice(**given: Any) -> ModelOptions:
+    """As `default_choice`, but quicker: its model is empty unless the user has named one."""
     configured, given = settings.load(), _named(given)
     if given.get("url") and given.setdefault("backend", "remote") != "remote":
         raise InputError("--url is for the remote back end.", "Leave out --backend, or use --backend remote.")
@@ -23,11 +31,14 @@ def default_choice(**given: Any) -> ModelOptions:
         # The name of a local default means nothing to a server.
         meant = "model" in given or configured.backend == "remote" or os.environ.get("VLMCHAT_MODEL")
         return choice if meant else replace(choice, model="")
-    if choice.model or "model" in given:
-        return choice
+    return choice
+
+
+def first_model() -> str:
+    """The one that is used when none is named."""
     from vlmchat.models import catalogue, store
 
-    return replace(choice, model=next((model.name for model in store.installed()), catalogue.STARTER))
+    return next((model.name for model in store.installed()), catalogue.STARTER)
 
 
 def default_sampling(**given: Any) -> Sampling:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from vlmchat import settings
-from vlmchat.cli.options import choice_options, detail_option, is_given
+from vlmchat.cli.options import detail_option, is_given, named_choice_options
 from vlmchat.errors import InputError
 from vlmchat.pictures.paths import looks_like_picture
 from vlmchat.request import Detail, ModelOptions
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @click.command(epilog="\b\nExamples:\n  vlmchat\n  vlmchat receipt.jpg\n  vlmchat -c -m smolvlm-500m")
 @click.argument("files", nargs=-1, metavar="[FILE...]", type=click.Path(readable=False))
-@choice_options
+@named_choice_options
 @detail_option
 @click.option("-s", "--system", metavar="TEXT", help="The system prompt.")
 @click.option("-c", "--continue", "resume", is_flag=True, help="Go on with the last chat.")

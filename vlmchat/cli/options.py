@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from vlmchat import settings, validation
-from vlmchat.chat.defaults import default_choice, default_sampling
+from vlmchat.chat.defaults import default_choice, default_sampling, named_choice
 from vlmchat.errors import InputError
 from vlmchat.request import Detail, ModelOptions, Sampling, Weights
 
@@ -105,6 +105,9 @@ _BACKEND = (
 
 choice_options = _group("choice", ModelOptions, default_choice, _MODEL, *_BACKEND)
 """Gives `choice`."""
+
+named_choice_options = _group("choice", ModelOptions, named_choice, _MODEL, *_BACKEND)
+"""Gives `choice`, whose model is empty unless the user has named one."""
 
 backend_options = _group("choice", ModelOptions, default_choice, *_BACKEND)
 """Gives `choice`, for a command that has an argument called `model` in place of `-m`."""

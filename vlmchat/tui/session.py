@@ -12,7 +12,7 @@ from textual.signal import Signal
 
 from vlmchat import settings
 from vlmchat.chat import resuming
-from vlmchat.chat.defaults import default_choice
+from vlmchat.chat.defaults import default_choice, first_model
 from vlmchat.chat.failures import explained
 from vlmchat.chat.records import Chat
 from vlmchat.errors import VlmchatError
@@ -101,6 +101,11 @@ class Session:
 
     async def open(self) -> None:
         """Load the model if it is here, and find out which one suits this machine best."""
+        if not (self.choice.model or self.choice.is_remote):
+            first = await asyncio.to_thread(first_model)
+            if not (self.choice.model or self.choice.is_remote):
+                self.choice, self._wanted = replace(self.choice, model=first), first
+                self.trusted, self.forced = ({name or first for name in each} for each in (self.trusted, self.forced))
         self.installed = await self.is_installed(self.choice)
         if self.installed:
             self._load()

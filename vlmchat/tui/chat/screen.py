@@ -209,6 +209,8 @@ class ChatScreen(Screen[None]):
         self._show_state()
 
     async def _cost_of(self, picture: Picture) -> PictureCost | None:
+        if self.session.installed is None:
+            return None
         return await self.session.service.cost(self.session.choice, picture, self.conversation.chat.detail)
 
     def _show_jobs(self, _: object = None) -> None:
