@@ -11,12 +11,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import httpx
 
 from benchmarks.cpu import gguf_files, pictures
-from benchmarks.cpu.decoders import program
+from benchmarks.cpu.decoders import medians, program
 from benchmarks.processes import VLMCHAT, fresh_home, run
 from vlmchat import machine
 from vlmchat.backends.cpu import library
@@ -97,10 +96,6 @@ def limits(folder: Path) -> Figures:
         "decode_limit_tokens_per_s": cpu_decode_limit(family, "8bit", len(prompt), rate),
         "first_token_limit_s": first_token_limit_s(family, prompt),
     }
-
-
-def medians(rows: list[Figures]) -> Figures:
-    return {key: median(row[key] for row in rows) for key in rows[0]}
 
 
 def main() -> None:

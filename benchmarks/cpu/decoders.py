@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
@@ -14,6 +15,10 @@ from vlmchat.backends.runner import Chunk
 
 Rates = dict[str, float]
 """Tokens a second: `prefill`, and `decode` over all sequences."""
+
+
+def medians(rows: list[dict[str, float]]) -> dict[str, float]:
+    return {key: median(row[key] for row in rows) for key in rows[0]}
 
 
 def program(name: str, folder: Path | None) -> str:

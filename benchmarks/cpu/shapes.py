@@ -5,13 +5,15 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 from benchmarks.cpu import decoders, gguf_files, seeded
 from vlmchat import files, machine
 from vlmchat.backends.cpu import BACKEND, library
+from vlmchat.backends.cpu.runner import CpuRunner
 from vlmchat.backends.limits import read_rate
 from vlmchat.families import open_family
 from vlmchat.models import catalogue, download
@@ -26,20 +28,20 @@ MODELS = {
 Measure = Callable[[], dict[str, float]]
 
 
-def _checkpoint(model: str, work: Path) -> Path:
+def checkpoint(model: str, work: Path) -> Path:
     if model == "starter":
         return download.pull(catalogue.STARTER, lambda event: None).folder
     if model == "qwen3.5-4b":
-        return _gguf(model, work, "Q4_K_M")
+        return gguf_file(model, work, "Q4_K_M")
     if not (work / "model").exists():
         seeded.write_checkpoint(model, work / "model")
     return work / "model"
 
 
-def _gguf(model: str, work: Path, kind: str) -> Path:
+def gguf_file(model: str, work: Path, kind: str) -> Path:
     if not (path := work / f"{kind}.gguf").exists():
         if model == "starter":
-            gguf_files.write_decoder(open_family(_checkpoint(model, work)), path)
+            gguf_files.write_decoder(open_family(checkpoint(model, work)), path)
         elif model == "qwen3.5-4b":
             seeded.write_qwen35_4b(path)
         else:
@@ -54,7 +56,8 @@ def _rates(rows: list[decoders.Rates], sequences: list[int]) -> dict[str, float]
     return {"prefill": rows[0]["prefill"]} | decodes
 
 
-def _ours(folder: Path, weights: str, engine: Path, options: argparse.Namespace) -> tuple[Measure, dict[str, float]]:
+def load(folder: Path, weights: str, engine: Path) -> tuple[CpuRunner, dict[str, float]]:
+    """Our engine, which is built unless it is there, with its size and times."""
     target, figures = ResolvedModel("model", str(folder), "0", "cpu", "cpu", weights), {}
     if not (engine / "decoder.json").exists():
         engine.mkdir(exist_ok=True)
@@ -65,6 +68,11 @@ def _ours(folder: Path, weights: str, engine: Path, options: argparse.Namespace)
     runner = BACKEND.load(open_family(folder), target, engine)
     figures |= {"load_s": time.perf_counter() - started, "engine_gb": files.folder_bytes(engine) / 1e9}
     figures["decoder_gb"] = (engine / "decoder.data").stat().st_size / 1e9
+    return runner, figures
+
+
+def _ours(folder: Path, weights: str, engine: Path, options: argparse.Namespace) -> tuple[Measure, dict[str, float]]:
+    runner, figures = load(folder, weights, engine)
 
     def measure() -> dict[str, float]:
         decoders.ours(runner, 1, 1, [1])  # llama.cpp warms up too
@@ -73,33 +81,35 @@ def _ours(folder: Path, weights: str, engine: Path, options: argparse.Namespace)
     return measure, figures
 
 
-def _peer(file: Path, flash: str, options: argparse.Namespace) -> Measure:
+def _peer(folder: Path | None, file: Path, flash: str, options: argparse.Namespace) -> Measure:
     sizes = machine.cores(), options.prompt, options.steps, options.sequences
-    return lambda: _rates(decoders.llama_cpp(options.llama, file, *sizes, flash), options.sequences)
+    return lambda: _rates(decoders.llama_cpp(folder, file, *sizes, flash), options.sequences)
 
 
-def compare(work: Path, options: argparse.Namespace) -> dict[str, object]:
-    folder, contenders, engines = _checkpoint(options.model, work), {}, {}
+def compare(work: Path, options: argparse.Namespace) -> Iterator[dict[str, object]]:
+    """The results so far, after each round."""
+    folder, contenders, engines = checkpoint(options.model, work), {}, {}
     for weights in options.weights:
         contenders[f"vlmchat {weights}"], engines[weights] = _ours(folder, weights, work / weights, options)
-        file = _gguf(options.model, work, MODELS[options.model][weights])
-        for flash in options.flash:
-            contenders[f"llama.cpp {file.stem}, flash attention {flash}"] = _peer(file, flash, options)
+        file = gguf_file(options.model, work, MODELS[options.model][weights])
+        for build, flash in product(options.llama, options.flash):
+            label = f" ({build.parent.name})" if build else ""
+            contenders[f"llama.cpp{label} {file.stem}, flash attention {flash}"] = _peer(build, file, flash, options)
     rounds, read_rates = {name: [] for name in contenders}, []
     for _ in range(options.rounds):
         read_rates.append(read_rate() / 1e9)
         for name, measure in contenders.items():
             rounds[name].append({key: round(value, 1) for key, value in measure().items()})
             print(name, rounds[name][-1], file=sys.stderr)
-    return {
-        "machine": f"{machine.cpu_name()}, {machine.cores()} cores",
-        "kernels": library.chosen_variant(),
-        **{key: getattr(options, key) for key in ("model", "prompt", "steps")},
-        "read_gb_per_s": median(read_rates),
-        "engines": engines,
-        "medians": {name: {key: median(row[key] for row in rows) for key in rows[0]} for name, rows in rounds.items()},
-        "rounds": rounds,
-    }
+        yield {
+            "machine": f"{machine.cpu_name()}, {machine.cores()} cores",
+            "kernels": library.chosen_variant(),
+            **{key: getattr(options, key) for key in ("model", "prompt", "steps")},
+            "read_gb_per_s": median(read_rates),
+            "engines": engines,
+            "medians": {name: decoders.medians(rows) for name, rows in rounds.items()},
+            "rounds": rounds,
+        }
 
 
 def main() -> None:
@@ -111,7 +121,7 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, nargs="+", help="default: 1 and 8, but 1 for the 4B")
     parser.add_argument("--flash", nargs="+", default=["on", "off"], choices=["on", "off"], help="llama.cpp's setting")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs, if not on the PATH")
+    parser.add_argument("--llama", type=Path, nargs="+", default=[None], help="the bin folder of each llama.cpp build")
     parser.add_argument("--keep", type=Path, help="keep this model's files here, and use those that are there")
     parser.add_argument("--json", type=Path, help="write the figures here")
     options = parser.parse_args()
@@ -122,10 +132,10 @@ def main() -> None:
         parser.error(f"{options.model} is compared at {' and '.join(MODELS[options.model])} only")
     with tempfile.TemporaryDirectory() as scratch:
         (work := options.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        results = compare(work, options)
+        for results in compare(work, options):
+            if options.json:
+                options.json.write_text(json.dumps(results, indent=1) + "\n")
     print(json.dumps({key: value for key, value in results.items() if key != "rounds"}, indent=1))
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":
