@@ -94,7 +94,7 @@ def limits(folder: Path) -> Figures:
     return {
         "read_gb_per_s": rate / 1e9,
         "decode_limit_tokens_per_s": cpu_decode_limit(family, "8bit", len(prompt), rate),
-        "first_token_limit_s": first_token_limit_s(family, prompt),
+        "first_token_limit_s": first_token_limit_s(family, prompt, "cpu"),
     }
 
 

@@ -13,6 +13,7 @@ from vlmchat.backends.cpu.program import Normalizer, Program, Span, zeros
 from vlmchat.families.quantization import Quantization, Quantized, SuperBlocks
 
 FLOATS = {Format.F32: np.float32, Format.F16: np.float16, Format.BF16: ml_dtypes.bfloat16}
+GGUFS = [each for each in Format if each != Format.Q8_ROTATED]
 
 
 def noise(*shape, seed=0):
@@ -74,7 +75,7 @@ def assert_close(got, wanted, tolerance=2e-6):
     np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())
 
 
-@pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+@pytest.mark.parametrize("format", GGUFS, ids=lambda format: format.name)
 def test_products_are_exact_and_the_same_for_a_row_alone(pool, format):
     for rows, outputs, inputs in (15, 83, 768), (5, 7, 256), (70, 18, 6144):
         inputs -= 0 if format >= Format.Q4_K else 32 if format.quantized else 3
@@ -85,7 +86,7 @@ def test_products_are_exact_and_the_same_for_a_row_alone(pool, format):
         np.testing.assert_array_equal(product(pool, x[-1:], weights, bias, onto=noise(rows, outputs)[-1:]), y[-1:])
 
 
-@pytest.mark.parametrize("format", [each for each in Format if each.quantized], ids=lambda format: format.name)
+@pytest.mark.parametrize("format", [each for each in GGUFS if each.quantized], ids=lambda format: format.name)
 def test_no_sum_overflows_at_its_largest(pool, format):
     (panels, wanted), x = random_panels(format, 2, 256), np.float32([[1], [-1]]).repeat(256, 1)
     got = product(pool, x, as_matrix(format, 2, 256, panels))

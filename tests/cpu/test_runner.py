@@ -76,7 +76,11 @@ def test_a_gguf_model_keeps_its_types_even_where_neighbours_differ(kind, tmp_pat
     family.checkpoint.add(keys, Tensor(other.q.shape, other.__getitem__, other.quantization))
     target, request = target_of(tmp_path, "cpu", weights="8bit"), asking(WORDS)
     BACKEND.build(family, target, tmp_path, lambda event: None)
-    assert {each.format.name for parts in read(tmp_path).values() for each in parts} == {kind, "Q5_0", "F32"}
+    assert {each.format.name for parts in read(tmp_path / "decoder").values() for each in parts} == {
+        kind,
+        "Q5_0",
+        "F32",
+    }
     (got, *_) = trace(EngineLoop(BACKEND.load(family, target, tmp_path)), request).logits
     wanted = Interpreter(family).logits(family.prompt(request, "cpu"))[-1]
     assert np.linalg.norm(got - wanted) < 0.06 * np.linalg.norm(wanted)  # the activations have 8 bits
@@ -123,7 +127,7 @@ def test_a_variant_that_the_processor_lacks_is_refused(engine, monkeypatch):
         BACKEND.load(*built)
 
 
-@pytest.mark.parametrize("file", ["vision.onnx", "decoder.data", "decoder.json"])
+@pytest.mark.parametrize("file", ["vision.data", "decoder.data", "decoder.json"])
 def test_a_cut_short_engine_asks_for_a_rebuild(engine, tmp_path, file):
     family, target, folder = engine("smolvlm", "full")
     copy = shutil.copytree(folder, tmp_path / "engine")

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from vlmchat.backends.ort import quantize
+from vlmchat.backends.onnx import quantize
+from vlmchat.backends.onnx.layers import Layers, Scheme
 from vlmchat.backends.ort.graph import Graph
-from vlmchat.backends.ort.layers import Layers, Scheme
 from vlmchat.backends.ort.session import open_session
 
 

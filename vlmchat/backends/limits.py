@@ -42,7 +42,7 @@ def measure(target: ResolvedModel, request: Request) -> Limits:
         return Limits(tokens_per_s)
     from vlmchat.backends.ort.limits import first_token_limit_s
 
-    return Limits(tokens_per_s, first_token_limit_s(family, prompt))
+    return Limits(tokens_per_s, first_token_limit_s(family, prompt, target.backend))
 
 
 def read_rate() -> float:

@@ -255,5 +255,12 @@ class SpecFamily(Family):
         """
         return None
 
+    def join(self, layout: Layout, features: Sequence[Floats]) -> Floats:
+        """A picture's features `[1 + taps, tokens, hidden]`, from those of its tiles."""
+        if (arranged := self.arrange(layout)) is None:
+            return np.concatenate(features, axis=1)
+        order, extra = arranged
+        return np.concatenate([*features, extra[None]], axis=1)[:, order]
+
     def with_positions(self, ids: Ints, slots: tuple[Slot, ...]) -> Prompt:
         return Prompt(ids, slots, rotary(self.text_config))

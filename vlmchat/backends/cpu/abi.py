@@ -5,7 +5,9 @@ from ctypes import c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
 PAGE_TOKENS, MAX_HEAD_DIM, MAX_EXPERTS, SPLIT_ROWS = 128, 512, 1024, 16
-BLOCK_BYTES = 44
+BLOCK_BYTES, ROW_HEADER_BYTES, KEY_BLOCK = 44, 64, 64
+MOST_ROTATED_ROWS = 32
+"""A tile of Q8_ROTATED reads at most so many rows."""
 MOST_TILE_ROWS = 8
 """Every variant's TILE_ROWS divides it."""
 NORMS = {None: 0, "rms": 1, "layer": 2}
@@ -28,8 +30,8 @@ Rowwise = _struct(
     "Rowwise",
     (View, "x gate plus y"),
     (c_void_p, "weight bias blocks"),
-    (c_int32, "width span norm activation format scalar_gate gather"),
-    (c_float, "eps scale"),
+    (c_int32, "width span norm activation format scalar_gate gather clip"),
+    (c_float, "eps scale least most"),
 )
 Linear = _struct("Linear", (Matrix, "matrix"), (View, "x y"), (c_void_p, "blocks bias"), (c_int32, "accumulate routed"))
 Select = _struct("Select", (View, "x"), (c_int32, "width"))
@@ -41,6 +43,13 @@ Attend = _struct(
     (View, "q y"),
     (c_void_p, "partials"),
     (c_int32, "heads window bidirectional"),
+    (c_float, "scale"),
+)
+Windows = _struct(
+    "Windows",
+    (View, "q k v y"),
+    (c_void_p, "rows rounded"),
+    (c_int32, "count size heads head_dim"),
     (c_float, "scale"),
 )
 Convolve = _struct("Convolve", (View, "x"), (c_void_p, "kernel"), (c_int64, "offset"), (c_int32, "width taps"))

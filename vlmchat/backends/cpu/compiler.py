@@ -30,6 +30,7 @@ class Platform:
 
 
 _X86 = {
+    "amx": "x86_64_v4+avx512vnni+amx_int8-prefer_256_bit",
     "avx512vnni": "x86_64_v4+avx512vnni-prefer_256_bit",
     "avx512": "x86_64_v4-prefer_256_bit",
     "avxvnni": "x86_64_v3+avxvnni",
@@ -70,6 +71,8 @@ def build(name: str, target: str = HOST) -> Path:
     with tempfile.TemporaryDirectory(dir=BUILT) as aside:
         fresh, processor = Path(aside, path.name), chosen.variants.get(name, "baseline")
         command = [sys.executable, "-m", "ziglang", "cc", "-target", chosen.triple, f"-mcpu={processor}", *FLAGS]
+        # With F16C nothing is needed of Zig's runtime library, which takes longer to compile than the kernels.
+        command += ["-rtlib=none"] * processor.startswith("x86_64_v")
         subprocess.run([*command, *sources(name), "-lm", "-o", fresh], check=True, stdin=subprocess.DEVNULL, stdout=2)
         fresh.replace(path)
     for stale in set(BUILT.glob(f"{name}-{target}-*.so")) - {path}:

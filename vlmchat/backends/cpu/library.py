@@ -61,6 +61,7 @@ def declared(library: ctypes.CDLL) -> ctypes.CDLL:
     library.pool_close.argtypes = [address]
     library.run_step.argtypes = [address, address, integer, address]
     library.quantize_weights.argtypes = [address, ctypes.c_int64, integer, address, address]
+    library.rotate_weights.argtypes = [address, integer, integer, address, address]
     return library
 
 

@@ -10,6 +10,9 @@ A panel is 16 outputs, one in each lane of a vector, so a product needs no sum a
 
 A K matrix whose columns were reordered has lost its blocks of 256. It stays exact with two float32 vectors of scales
 for each group, and no factors.
+
+Q8_ROTATED is the vision encoder's. Each 64 inputs are multiplied by a Hadamard matrix, as the activations will be. Its
+values are laid out as Q8_0's, and each output has one float32 scale.
 """
 
 import ctypes
@@ -23,16 +26,17 @@ from numpy.typing import NDArray
 from vlmchat.families.quantization import Quantized
 from vlmchat.families.spec import Floats
 
-LANES, GROUP, SUPER_BLOCK = 16, 32, 256
+LANES, GROUP, ROTATION, SUPER_BLOCK = 16, 32, 64, 256
 Panels = tuple[NDArray[Any], ...]
 """The values, scales and factors of some panels, as far as the format has them."""
 
 
 class Format(IntEnum):
-    """GGUF's types, in the order of kernels.h."""
+    """GGUF's types and one of ours, in the order of kernels.h."""
 
     F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K = range(11)
     Q4_K_FLAT, Q5_K_FLAT, Q6_K_FLAT = range(11, 14)
+    Q8_ROTATED = 14
 
     @property
     def kernel(self) -> "Format":
@@ -55,6 +59,8 @@ class Format(IntEnum):
         """Of the values, scales and factors."""
         if not self.quantized:
             return inputs * LANES * self.bits // 8, 0, 0
+        if self == Format.Q8_ROTATED:
+            return (inputs + -inputs % ROTATION) * LANES, 4 * LANES, 0
         groups, halves = -(-inputs // GROUP), 2 * LANES * (1 + self.has_min)
         values = groups * self.bits * 4 * LANES
         if self < Format.Q4_K:
@@ -122,7 +128,12 @@ def pack_floats(weights: NDArray[Any]) -> Panels:
 
 
 def quantize(library: ctypes.CDLL, weights: Floats, format: Format) -> Panels:
-    """To Q4_0, Q5_0 or Q8_0."""
+    """To Q4_0, Q5_0, Q8_0 or Q8_ROTATED."""
+    if format == Format.Q8_ROTATED:
+        (outputs, inputs), weights = weights.shape, np.ascontiguousarray(weights, np.float32)
+        rotated, row_scales = np.empty((outputs, inputs + -inputs % ROTATION), np.uint8), np.empty(outputs, np.float32)
+        library.rotate_weights(weights.ctypes.data, outputs, inputs, rotated.ctypes.data, row_scales.ctypes.data)
+        return _values(rotated, 8), _in_lanes(row_scales)
     assert format in (Format.Q4_0, Format.Q5_0, Format.Q8_0)
     weights = np.ascontiguousarray(_padded(weights, 1, GROUP), np.float32)
     q, scales = np.empty(weights.shape, np.uint8), np.empty((len(weights), weights.shape[1] // GROUP), np.float16)

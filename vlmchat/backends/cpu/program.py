@@ -13,11 +13,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from vlmchat.backends.cpu import abi
 from vlmchat.backends.cpu.library import Pool
-from vlmchat.backends.cpu.matrix import GROUP, LANES, Format, Matrix
+from vlmchat.backends.cpu.matrix import GROUP, LANES, ROTATION, Format, Matrix
 from vlmchat.families.spec import Floats, Ints
 
 _ALL, _SCORED, _ROUTED = range(3)
 _CACHE_LINE = 64
+_WIDEST_QUANTIZED = 2**16
+"""Such a row passes through a thread's stack."""
 
 
 def zeros(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
@@ -37,7 +39,7 @@ def _whole(size: int, multiple: int) -> int:
 
 
 class Normalizer(NamedTuple):
-    kind: Literal["rms", "layer"]
+    kind: Literal["rms", "layer"] | None
     span: int
     eps: float
     weight: Floats | None = None
@@ -133,9 +135,10 @@ class Program:
         activation: str = "sigmoid",
         plus: Floats | None = None,
         scale: float = 1.0,
+        clip: Sequence[float] | None = None,
         quantize: Format = Format.F32,
     ) -> Blocks | None:
-        """`y = (norm(x) * activation(gate) + plus) * scale`, and y's blocks if the format is a quantized one.
+        """`y = (clip(norm(x) * activation(gate)) + plus) * scale`. For a quantized format, blocks take the place of y.
 
         A gate may be one column wide. Among routed rows, an x with the rows of the step is gathered.
         """
@@ -148,9 +151,15 @@ class Program:
             _require(x is not None and width % norm.span == 0, f"a norm over {norm.span} does not fit {width}")
             op.norm, op.span, op.eps = abi.NORMS[norm.kind], norm.span, norm.eps
             op.weight, op.bias = self._vector(norm.weight, norm.span), self._vector(norm.bias, norm.span)
+        if clip:
+            op.clip, (op.least, op.most) = True, clip
         blocks = None
         if quantize.quantized:
-            shape = _whole(self._batch_rows, abi.MOST_TILE_ROWS), -(-width // GROUP), abi.BLOCK_BYTES
+            _require(width <= _WIDEST_QUANTIZED, f"a row of {width} is wider than {_WIDEST_QUANTIZED}")
+            shape = [_whole(self._batch_rows, abi.MOST_TILE_ROWS), -(-width // GROUP), abi.BLOCK_BYTES]
+            if quantize == Format.Q8_ROTATED:
+                _require(self._batch != _ROUTED, "experts cannot be rotated")
+                shape = [self._batch_rows + abi.MOST_ROTATED_ROWS, abi.ROW_HEADER_BYTES + _whole(width, ROTATION)]
             blocks = Blocks(self._array("blocks", *shape, dtype=np.uint8), quantize, width)
             op.blocks, op.format = blocks.data.ctypes.data, quantize.kernel
         self._add(op)
@@ -204,6 +213,19 @@ class Program:
         views = (self._view(each, heads * layer.head_dim) for each in (q, y))
         sizes = heads, window or 0, bidirectional, layer.head_dim**-0.5
         self._add(abi.Attend(abi.KvLayer(*layer), *views, partials.ctypes.data, *sizes))
+
+    def attend_windows(self, y: Floats, qkv: Sequence[Floats], head_dim: int, windows: Ints, *, exact: bool) -> None:
+        """Each row sees the rows of its window. `windows` lists them, with -1 for padding. Inexact means in 8 bits."""
+        (count, size), heads, padded = windows.shape, y.shape[1] // head_dim, _whole(head_dim, ROTATION)
+        _require(self._batch == _ALL and head_dim <= abi.MAX_HEAD_DIM, f"a head of {head_dim} is too wide")
+        whole = np.array_equal(np.sort(windows[windows >= 0]), np.arange(self.rows))
+        _require(whole and (windows >= 0).any(1).all(), "the windows must hold each row once")
+        self._held.append(rows := np.ascontiguousarray(windows, np.int32))
+        head_bytes = 3 * 4 * abi.MAX_HEAD_DIM + _whole(size, abi.KEY_BLOCK) * (abi.ROW_HEADER_BYTES + 2 * padded)
+        rounded = None if exact else self._array(f"heads of {head_dim}", count, heads, head_bytes, dtype=np.uint8)
+        views = (self._view(each, heads * head_dim) for each in (*qkv, y))
+        addresses = rows.ctypes.data, None if rounded is None else rounded.ctypes.data
+        self._add(abi.Windows(*views, *addresses, count, size, heads, head_dim, head_dim**-0.5))
 
     def _recurrent(self, size: int) -> int:
         _require(self._batch == _ALL, "a recurrent layer needs all rows")

@@ -9,14 +9,16 @@ import numpy as np
 from vlmchat import machine
 from vlmchat.backends.cpu import library, weights
 from vlmchat.backends.cpu.decoder import Decoder
+from vlmchat.backends.cpu.encoder import Encoder
 from vlmchat.backends.cpu.matrix import Format
 from vlmchat.backends.cpu.program import Program, Span
 from vlmchat.backends.cpu.state import PagedState
-from vlmchat.backends.ort.encoder import EncodingRunner
-from vlmchat.backends.runner import Chunk
+from vlmchat.backends.runner import Chunk, StepRunner
 from vlmchat.backends.sampling import Logits
 from vlmchat.errors import DamagedEngineError
 from vlmchat.families.base import SpecFamily
+from vlmchat.families.pixels import View
+from vlmchat.families.prompt import Slot
 from vlmchat.families.spec import Floats
 from vlmchat.request import ResolvedModel
 
@@ -27,17 +29,19 @@ _FREE_ROWS = 4
 """About so many rows cost little more than one, as their products hide behind the reading of the weights."""
 
 
-class CpuRunner(EncodingRunner[PagedState]):
+class CpuRunner(StepRunner[PagedState, Floats]):
+    family: SpecFamily
     max_sequences = 16
 
     def __init__(self, family: SpecFamily, target: ResolvedModel, engine: Path, threads: int | None = None) -> None:
-        super().__init__(family, target, engine)
+        super().__init__(family, target)
         self.context_tokens = min(family.context_tokens, CONTEXT_TOKENS)
         threads = threads or machine.cores()
         self._pool = library.Pool(library.load(library.chosen_variant()), threads)
         self._states: WeakSet[PagedState] = WeakSet()
         try:
-            self._matrices = weights.read(engine)
+            self._encoder = Encoder(self._pool, family, weights.read(engine / "vision"), exact=target.weights == "full")
+            self._matrices = weights.read(engine / "decoder")
             matrices = [matrix for parts in self._matrices.values() for matrix in parts]
             self._weight_bytes = sum(matrix.data.nbytes for matrix in matrices)
             self._sparse = any(matrix.count > 1 for matrix in matrices)
@@ -58,6 +62,15 @@ class CpuRunner(EncodingRunner[PagedState]):
         self._states.add(state)
         others = any(other.pages for other in self._states if other is not state)
         return more_bytes + others * self._weight_bytes < machine.free_ram_bytes()
+
+    def preprocess(self, slot: Slot) -> list[View]:
+        return self.family.views(slot.picture, slot.layout)
+
+    def encode(self, tiles: Sequence[View]) -> list[Floats]:
+        return list(map(self._encoder.encode, tiles))
+
+    def join(self, slot: Slot, features: Sequence[Floats]) -> Floats:
+        return self.family.join(slot.layout, features)
 
     def new_state(self) -> PagedState:
         return PagedState(self._decoder.program.page_bytes, self._decoder.program.recurrent_size, self._has_room)

@@ -1,4 +1,4 @@
-"""The decoder's matrices in an engine: `decoder.data`, which is mapped, and its index `decoder.json`.
+"""The matrices of an engine's `vision` and `decoder`: a `.data` file, which is mapped, and its `.json` index.
 
 Embeddings, norms and biases are read from the checkpoint, as a step needs little of them.
 """
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,14 @@ from vlmchat import machine
 from vlmchat.backends.cpu import matrix
 from vlmchat.backends.cpu.matrix import LANES, Format, Matrix, Panels
 from vlmchat.families.checkpoint import Checkpoint
-from vlmchat.families.spec import Block, DecoderSpec, DeltaNet, Experts, Linear
+from vlmchat.families.spec import Block, DecoderSpec, DeltaNet, Experts, Linear, VisionSpec
 from vlmchat.request import Weights
 
 _ALIGNMENT_BYTES = 4096
 _PIECE_WEIGHTS = 2**19
 """A matrix is converted in pieces that stay in the CPU's cache."""
+_WIDE_ENCODER = 2048
+"""A narrower vision encoder stays at 8 bits: it takes little memory, and is faster so."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,16 @@ def _block_layers(block: Block, format: Format | None) -> Iterator[_Layer]:
     return (_Layer(linear, None if linear in delicate else format, counts.get(linear, 1)) for linear in block.linears)
 
 
-def _layers(spec: DecoderSpec, weights: Weights) -> list[list[_Layer]]:
+def vision_layers(spec: VisionSpec, weights: Weights) -> list[list[_Layer]]:
+    """Those of each block, and then the rest."""
+    wide = weights == "4bit" and spec.width >= _WIDE_ENCODER
+    usual = None if weights == "full" else Format.Q4_0 if wide else Format.Q8_ROTATED
+    steps = [*spec.projector, *(step for _, steps in spec.taps for step in steps)]
+    rest = [_Layer(spec.patch_embedding, None), *(_Layer(step, usual) for step in steps if isinstance(step, Linear))]
+    return [*(list(_block_layers(block, usual)) for block in spec.blocks), rest]
+
+
+def decoder_layers(spec: DecoderSpec, weights: Weights) -> list[list[_Layer]]:
     """Those of each block, and then the rest."""
     usual, head = {"8bit": (Format.Q8_0, Format.Q8_0), "4bit": (Format.Q4_0, Format.Q5_0)}.get(weights, (None, None))
     rest = [
@@ -61,8 +73,8 @@ class _Source:
     def __init__(self, library: ctypes.CDLL, checkpoint: Checkpoint, module: str, layer: _Layer) -> None:
         self._library, self._tensor, self._name = library, checkpoint[f"{module}.weight"], f"{module}.weight"
         self._checkpoint = checkpoint
-        self.outputs, self.inputs = self._tensor.shape[0] // layer.count, self._tensor.shape[1]
-        sample = checkpoint.quantized(self._name, slice(LANES))
+        self.outputs, self.inputs = self._tensor.shape[0] // layer.count, prod(self._tensor.shape[1:])
+        sample = None if layer.format == Format.Q8_ROTATED else checkpoint.quantized(self._name, slice(LANES))
         own = sample and matrix.format_for(sample)
         # Weights that are quantized already are not rounded again, unless 4 bits are asked of 8.
         self._kept = bool(own and layer.format and (own.bits < 8 or layer.format.bits == 8))
@@ -83,7 +95,7 @@ class _Source:
             return matrix.quantize(self._library, self._tensor.floats(rows), self.format)
         stored = self._tensor.floats(rows) if self.format == Format.F32 else self._tensor.read(rows)
         assert isinstance(stored, np.ndarray)
-        return matrix.pack_floats(stored)
+        return matrix.pack_floats(stored.reshape(len(stored), -1))
 
 
 def _joined(sources: Sequence[_Source]) -> list[list[_Source]]:
@@ -128,28 +140,27 @@ def _write_matrix(file: int, start: int, run: Sequence[_Source], count: int, poo
 def write(
     library: ctypes.CDLL,
     checkpoint: Checkpoint,
-    spec: DecoderSpec,
-    weights: Weights,
-    folder: Path,
+    groups: Sequence[Sequence[_Layer]],
+    path: Path,
     done: Callable[[], None],
 ) -> None:
-    """`done` is called after each block, and once more at the end."""
+    """`path` has no suffix. `done` is called after each group of layers."""
     index, end = [], 0
-    with (folder / "decoder.data").open("wb") as data, ThreadPoolExecutor(machine.cores()) as pool:
-        for layers in _layers(spec, weights):
+    with path.with_suffix(".data").open("wb") as data, ThreadPoolExecutor(machine.cores()) as pool:
+        for layers in groups:
             for layer in layers:
-                entries = []
-                for run in _joined([_Source(library, checkpoint, module, layer) for module in layer.linear.modules]):
+                entries, sources = [], [_Source(library, checkpoint, module, layer) for module in layer.linear.modules]
+                for run in [[each] for each in sources] if checkpoint.clamps(layer.linear) else _joined(sources):
                     entries.append(_write_matrix(data.fileno(), end + -end % _ALIGNMENT_BYTES, run, layer.count, pool))
                     end = entries[-1][-1]
                 index.append({"modules": layer.linear.modules, "matrices": entries})
             done()
-    (folder / "decoder.json").write_text(json.dumps(index))
+    path.with_suffix(".json").write_text(json.dumps(index))
 
 
-def read(folder: Path) -> dict[tuple[str, ...], list[Matrix]]:
+def read(path: Path) -> dict[tuple[str, ...], list[Matrix]]:
     """By the modules of each linear layer."""
-    with (folder / "decoder.data").open("rb") as file:
+    with path.with_suffix(".data").open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with suppress(AttributeError, OSError):  # only Linux has huge pages for files, and not everywhere
         mapped.madvise(mmap.MADV_HUGEPAGE)
@@ -159,5 +170,5 @@ def read(folder: Path) -> dict[tuple[str, ...], list[Matrix]]:
             Matrix(Format(format), outputs, inputs, data[start:end], count)
             for format, outputs, inputs, count, start, end in layer["matrices"]
         ]
-        for layer in json.loads((folder / "decoder.json").read_text())
+        for layer in json.loads(path.with_suffix(".json").read_text())
     }

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from vlmchat.backends.onnx.decoder_graph import DecoderGraph
+from vlmchat.backends.onnx.layers import FOUR_BIT, Layers, Recipe, Scheme
+from vlmchat.backends.onnx.vision_graph import write_encoder
 from vlmchat.backends.ort.graph import Graph
-from vlmchat.backends.ort.layers import FOUR_BIT, Layers, Recipe, Scheme
-from vlmchat.backends.ort.vision_graph import write_encoder
 from vlmchat.events import Progress, Report
 from vlmchat.families.base import SpecFamily
 from vlmchat.request import ResolvedModel, Weights

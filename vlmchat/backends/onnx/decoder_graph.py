@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from vlmchat.backends.onnx.decoder import windows
+from vlmchat.backends.onnx.layers import Layers, Recipe
 from vlmchat.backends.ort.graph import Value
-from vlmchat.backends.ort.layers import Layers, Recipe
 from vlmchat.families.spec import Attention, DecoderSpec
 
 _HEAD_SLICE_WEIGHTS = 2**25

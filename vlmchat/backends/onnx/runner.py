@@ -7,7 +7,7 @@ import numpy as np
 
 from vlmchat import machine
 from vlmchat.backends.onnx.decoder import Decoder
-from vlmchat.backends.ort.encoder import EncodingRunner
+from vlmchat.backends.onnx.encoder import EncodingRunner
 from vlmchat.backends.runner import Chunk, State
 from vlmchat.backends.sampling import Logits
 from vlmchat.errors import DamagedEngineError

@@ -1,4 +1,4 @@
-"""ONNX Runtime set up as we need it, and the vision encoder that `cpu` and `onnx` run in it. Import it from here."""
+"""ONNX Runtime set up as we need it, with a writer of graphs. Import it from here."""
 
 import os
 

@@ -41,14 +41,17 @@ def _rate(operator: str, inputs: DTypeLike, weights: DTypeLike, outputs: DTypeLi
     return 2 * _SIDE**3 * _REPEATS * cores / min(times)
 
 
-def first_token_limit_s(family: SpecFamily, prompt: Prompt) -> float:
-    """The blocks' linear layers in 8 bits and their attention in float32. Windowed attention is not counted."""
+def first_token_limit_s(family: SpecFamily, prompt: Prompt, backend: str) -> float:
+    """The blocks' linear layers in 8 bits, and their attention in float32 but for `cpu`'s encoder.
+
+    Windowed attention is not counted.
+    """
     vision, decoder, tokens, count = family.vision, family.decoder, len(prompt), family.checkpoint.count
     sizes = [view.size for slot in prompt.slots for view in family.views(slot.picture, slot.layout)]
     patches = [prod(size) // family.patches(*size).side ** 2 for size in sizes]
     linear = 2 * sum(patches) * count(*vision.linears) + 2 * tokens * count(*decoder.linears)
     whole = sum(not block.attention.windowed for block in vision.blocks)
-    attention = 4 * sum(each**2 for each in patches) * vision.width * whole
-    attention += 2 * tokens**2 * sum(a.heads * a.head_dim for a in decoder.attentions)  # half of it is masked
+    seeing = 4 * sum(each**2 for each in patches) * vision.width * whole
+    attention = 2 * tokens**2 * sum(a.heads * a.head_dim for a in decoder.attentions)  # half of it is masked
     bytes_rate, floats_rate = _rate("MatMulInteger", np.uint8, np.int8, np.int32), _rate("MatMul", *[np.float32] * 3)
-    return linear / bytes_rate + attention / floats_rate
+    return linear / bytes_rate + seeing / (bytes_rate if backend == "cpu" else floats_rate) + attention / floats_rate

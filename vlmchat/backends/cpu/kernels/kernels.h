@@ -12,6 +12,8 @@ enum {
   GROUP = 32,          // the columns that share a scale
   SUPER_GROUP = 8,     // the groups whose scales share a factor, in the K formats
   PAGE_TOKENS = 128,   // the cache positions in one page of the KV cache
+  ROTATION = 64,       // the columns that are rotated together, in Q8_ROTATED
+  KEY_BLOCK = 64,      // the keys that the vision encoder's attention takes at once
   MAX_HEAD_DIM = 512,
   MAX_EXPERTS = 1024,
   SPLIT_ROWS = 16,     // attention over at most this many rows gives each page to a task of its own
@@ -67,8 +69,8 @@ EXPORT void run_step(Pool *pool, const Op *ops, int count, const Batch *batches)
 
 // ---- Weights ----
 
-// GGUF's types, with their values unchanged. Only the layout is ours.
-typedef enum { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K } Format;
+// GGUF's types, with their values unchanged. Only the layout is ours, and so is Q8_ROTATED.
+typedef enum { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K, Q8_ROTATED = 14 } Format;
 
 INLINE int bits_of(Format f) { return f == Q8_0 ? 8 : f == Q6_K ? 6 : f == Q5_0 || f == Q5_1 || f == Q5_K ? 5 : 4; }
 INLINE bool has_min(Format f) { return f == Q4_1 || f == Q5_1 || f == Q4_K || f == Q5_K; }
@@ -102,20 +104,25 @@ void float_product(const float *const *x, int rows, const void *panels, Format f
 // Rounds `groups` groups of weights to `bits` bits: q has 2^(bits - 1) for zero, and each group gets a scale.
 EXPORT void quantize_weights(const float *weights, int64_t groups, int bits, uint8_t *q, _Float16 *scales);
 
+// To Q8_ROTATED. A row of q is filled up to a multiple of ROTATION, and has 128 for zero.
+EXPORT void rotate_weights(const float *weights, int outputs, int inputs, uint8_t *q, float *scales);
+void rotate_activations(const float *x, int width, void *rows, int row);
+
 // ---- Ops ----
 
 typedef enum { NO_NORM, RMS_NORM, LAYER_NORM } NormKind;
 typedef enum { SILU, GELU, GELU_TANH, QUICK_GELU, SIGMOID } Activation;
 
-// y = (norm(x) * activation(gate) + plus) * scale, less what is absent. With `blocks`, y is also quantized.
+// y = (clip(norm(x) * activation(gate)) + plus) * scale, less what is absent. With `blocks`, it goes there, quantized.
 typedef struct {
   View x, gate, plus, y;
   const float *weight, *bias;  // of the norm, `span` long
-  Block *blocks;
+  Block *blocks;               // ByteRows in Q8_ROTATED
   int32_t width, span, norm, activation, format;
   int32_t scalar_gate;  // the gate is one number for the row
   int32_t gather;       // x is read at the batch's `sources`
-  float eps, scale;
+  int32_t clip;         // to the range from `least` to `most`
+  float eps, scale, least, most;
 } Rowwise;
 
 // y = x @ matrix.T + bias, added to what y holds if `accumulate`. A quantized matrix reads `blocks` in place of x.
@@ -127,6 +134,16 @@ typedef struct {
   int32_t accumulate;
   int32_t routed;  // the matrix is the first of a stack, and each chunk takes its expert's
 } Linear;
+
+INLINE void finish_linear(const Linear *op, int row, int panel, f32x16 y) {
+  int column = panel * LANES, left = op->matrix.outputs - column;
+  float *to = row_of(op->y, row) + column;
+  if (op->bias) y += load(op->bias + column, left);
+  if (op->accumulate) y += load(to, left);
+  store(to, y, left);
+}
+
+void multiply_rotated(Pool *pool, int rows, const Linear *op);
 
 // Moves the rows of x that the batch's `sources` name, in ascending order, to its front.
 typedef struct {
@@ -159,6 +176,15 @@ typedef struct {
   int32_t bidirectional;  // a row sees as far as the batch's `attend_until`, and not only itself
   float scale;
 } Attend;
+
+// Attention within each of `count` windows, with no cache.
+typedef struct {
+  View q, k, v, y;
+  const int32_t *rows;  // [count][size]: each window's rows, and -1 for padding
+  char *rounded;        // room for each head of each window in 8 bits, at first zeros. NULL keeps floats
+  int32_t count, size, heads, head_dim;
+  float scale;
+} Windows;
 
 // x = silu(a causal depthwise convolution of x). Its state is the last `taps - 1` inputs.
 typedef struct {
@@ -200,6 +226,7 @@ EXPORT void op_select(Pool *, const Batch *, const Select *);
 EXPORT void op_rope(Pool *, const Batch *, const Rope *);
 EXPORT void op_append(Pool *, const Batch *, const Append *);
 EXPORT void op_attend(Pool *, const Batch *, const Attend *);
+EXPORT void op_windows(Pool *, const Batch *, const Windows *);
 EXPORT void op_convolve(Pool *, const Batch *, const Convolve *);
 EXPORT void op_delta(Pool *, const Batch *, const Delta *);
 EXPORT void op_route(Pool *, const Batch *, const Route *);

@@ -112,14 +112,6 @@ static const char *float_panel(const Matrix *matrix, int panel) {
   return (const char *)matrix->values + (size_t)panel * matrix->inputs * LANES * (matrix->format == F32 ? 4 : 2);
 }
 
-INLINE void finish(const Linear *op, int row, int panel, f32x16 y) {
-  int column = panel * LANES, left = op->matrix.outputs - column;
-  float *to = row_of(op->y, row) + column;
-  if (op->bias) y += load(op->bias + column, left);
-  if (op->accumulate) y += load(to, left);
-  store(to, y, left);
-}
-
 typedef struct {
   int first, last;
 } Range;
@@ -132,7 +124,7 @@ static void multiply_quantized(const Linear *op, int base, Range rows, Range pan
       int count = MIN(TILE_ROWS, rows.last - row);
       f32x16 y[TILE_ROWS];
       quantized_product(count, &op->matrix, base + panel, op->blocks + first_block(row, groups), y);
-      for (int r = 0; r < count; r++) finish(op, row + r, panel, y[r]);
+      for (int r = 0; r < count; r++) finish_linear(op, row + r, panel, y[r]);
     }
 }
 
@@ -146,7 +138,7 @@ static void multiply_floats(const Linear *op, int base, Range rows, Range panels
       for (int r = 0; r < count; r++) x[r] = row_of(op->x, row + r);
       float_product(x, count, float_panel(m, base + panel), m->format, width, m->inputs, 0, m->inputs, y, FLOAT_PANELS);
       for (int r = 0; r < count; r++)
-        for (int i = 0; i < width; i++) finish(op, row + r, panel + i, y[r * FLOAT_PANELS + i]);
+        for (int i = 0; i < width; i++) finish_linear(op, row + r, panel + i, y[r * FLOAT_PANELS + i]);
     }
 }
 
@@ -167,6 +159,7 @@ static void linear_task(const void *context, int index) {
 }
 
 void op_linear(Pool *pool, const Batch *batch, const Linear *op) {
+  if (op->matrix.format == Q8_ROTATED) return multiply_rotated(pool, batch->rows, op);
   int inputs = op->matrix.inputs, panels = CEIL_DIV(op->matrix.outputs, LANES);
   bool quantized = op->matrix.format > BF16;
   int tile_rows = quantized ? TILE_ROWS : FLOAT_ROWS, tile_panels = quantized ? 1 : FLOAT_PANELS;

@@ -19,17 +19,11 @@ INLINE f32x16 activate(f32x16 x, Activation activation) {
   }
 }
 
-// What the scale must bring within 127. Where two products of unsigned bytes are added in 16 bits, that includes the
-// sum of two neighbours, as 255 * 128 just fits. It coarsens a group a little, and saves a quarter of a product's work.
-INLINE f32x16 magnitudes(f32x16 x, Format format) {
-  bool in_pairs = NARROW_DOT && UNSIGNED_DOT && format == Q8_0;
-  return in_pairs ? maximum(absolute(x), absolute(x + SWAP_LANES(x, 1))) : absolute(x);
-}
-
 static void quantize_row(const float *x, int width, Format format, Block *block) {
+  bool in_pairs = PAIRED_DOT && format == Q8_0;
   for (int i = 0; i < width; i += GROUP, block += TILE_ROWS) {
     f32x16 low = load(x + i, width - i), high = load(x + i + LANES, width - i - LANES);
-    float peak = lane_max(maximum(magnitudes(low, format), magnitudes(high, format)));
+    float peak = lane_max(maximum(magnitudes(low, in_pairs), magnitudes(high, in_pairs)));
     float inverse = peak > 1e-30f ? 127 / peak : 0;
     low = nearest(low * inverse), high = nearest(high * inverse);
     ((i8x16 *)block->quads)[0] = CONVERT(CONVERT(low, i32x16), i8x16);
@@ -69,6 +63,8 @@ static void rowwise_task(const void *context, int row) {
   if (source < 0) return;
   const float *x = op.x.data ? row_of(op.x, op.gather ? source : row) : NULL;
   const float *gate = op.gate.data ? row_of(op.gate, row) : NULL;
+  _Alignas(64) float passing[op.blocks ? op.width : 1];
+  float *to = op.blocks ? passing : row_of(op.y, row);
   for (int first = 0; first < op.width; first += op.span) {
     Moments m = op.norm ? moments(x + first, op.span, op.norm, op.eps) : (Moments){0, 1};
     for (int i = 0; i < op.span; i += LANES) {
@@ -78,12 +74,16 @@ static void rowwise_task(const void *context, int row) {
       if (op.weight) y *= load(op.weight + i, left);
       if (op.bias) y += load(op.bias + i, left);
       if (gate) y *= activate(op.scalar_gate ? splat(*gate) : load(gate + column, left), op.activation);
+      if (op.clip) y = minimum(splat(op.most), maximum(splat(op.least), y));
       if (op.plus.data) y += load(row_of(op.plus, row) + column, left);
-      store(row_of(op.y, row) + column, y * op.scale, left);
+      store(to + column, y * op.scale, left);
     }
   }
-  if (op.blocks)
-    quantize_row(row_of(op.y, row), op.width, op.format, op.blocks + first_block(row, CEIL_DIV(op.width, GROUP)));
+  if (op.blocks && op.format == Q8_ROTATED) {
+    rotate_activations(to, op.width, op.blocks, row);
+  } else if (op.blocks) {
+    quantize_row(to, op.width, op.format, op.blocks + first_block(row, CEIL_DIV(op.width, GROUP)));
+  }
 }
 
 void op_rowwise(Pool *pool, const Batch *batch, const Rowwise *op) {

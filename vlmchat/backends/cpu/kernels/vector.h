@@ -9,7 +9,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -99,6 +99,13 @@ INLINE i32x16 dot(i32x16 sum, i32x16 w, int32_t x) {
 INLINE i32x16 widen(i32x16 sum) { return (sum << 16 >> 16) + (sum >> 16); }
 #endif
 
+// Whether two products of unsigned bytes meet in 16 bits.
+enum { PAIRED_DOT = NARROW_DOT && UNSIGNED_DOT };
+
+INLINE i32x16 wide_dot(i32x16 sum, i32x16 w, int32_t x) {
+  return NARROW_DOT ? sum + widen(dot((i32x16){0}, w, x)) : dot(sum, w, x);
+}
+
 // ---- Floats ----
 //
 // The compiler fuses and reorders nothing (-ffp-contract=off), so a value has the same bits on every path to it.
@@ -118,6 +125,7 @@ INLINE f32x16 maximum(f32x16 a, f32x16 b) { return where(a > b, a, b); }
 INLINE f32x16 minimum(f32x16 a, f32x16 b) { return where(a < b, a, b); }
 INLINE f32x16 absolute(f32x16 x) { return (f32x16)((i32x16)x & INT32_MAX); }
 INLINE f32x16 nearest(f32x16 x) { return x + 0x1.8p23f - 0x1.8p23f; }  // for |x| < 2^22
+INLINE u32x16 rounded_bits(f32x16 x) { return (u32x16)(x + 0x1.8p23f); }  // the low 22 are those of nearest(x)
 INLINE f32x16 plus(f32x16 a, f32x16 b) { return a + b; }
 
 static const i32x16 LANE_INDEX = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -129,6 +137,12 @@ static const i32x16 LANE_INDEX = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 
   (x = f(x, SWAP_LANES(x, 8)), x = f(x, SWAP_LANES(x, 4)), x = f(x, SWAP_LANES(x, 2)), f(x, SWAP_LANES(x, 1))[0])
 INLINE float lane_sum(f32x16 x) { return REDUCE(plus, x); }
 INLINE float lane_max(f32x16 x) { return REDUCE(maximum, x); }
+
+// What a scale must bring within 127. `in_pairs` includes the sum of two neighbours, as 255 * 128 just fits in the 16
+// bits of a PAIRED_DOT. It coarsens the values a little, and saves a quarter of a product's work.
+INLINE f32x16 magnitudes(f32x16 x, bool in_pairs) {
+  return in_pairs ? maximum(absolute(x), absolute(x + SWAP_LANES(x, 1))) : absolute(x);
+}
 
 // The first `count` floats, and zeros for the lanes beyond them.
 INLINE f32x16 load(const float *from, int count) {

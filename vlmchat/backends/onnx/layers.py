@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmchat.backends.ort import quantize
+from vlmchat.backends.onnx import quantize
 from vlmchat.backends.ort.graph import Graph, Value
-from vlmchat.families.checkpoint import Checkpoint, Clamp
+from vlmchat.families.checkpoint import Checkpoint
 from vlmchat.families.spec import Activation, Block, Floats, Linear, Norm
 
 
@@ -45,20 +45,11 @@ class Layers:
 
     def linear(self, x: Value, linear: Linear, scheme: Scheme | None = None, scale: str | None = None) -> Value:
         """`x @ weight.T + bias`, times the tensor named `scale`."""
-        if clamps := self.checkpoint.clamps(linear):
-            assert scale is None
-            parts = [self._clamped(x, *each, scheme) for each in zip(linear.modules, clamps, strict=True)]
-            return parts[0] if len(parts) == 1 else self.graph.op("Concat", *parts, axis=-1)
         weight, bias = self.checkpoint.linear(linear)
         if scale is not None:
             factors = self.checkpoint.tensor(scale)
             weight, bias = weight * factors[:, None], None if bias is None else bias * factors
         return self.product(x, weight, bias, scheme)
-
-    def _clamped(self, x: Value, module: str, clamp: Clamp, scheme: Scheme | None) -> Value:
-        bounds = [np.array(bound, np.float32) for bound in clamp]
-        y = self.product(self.graph.op("Clip", x, *bounds[:2]), *self.checkpoint.linear(Linear(module)), scheme)
-        return self.graph.op("Clip", y, *bounds[2:])
 
     def product(self, x: Value, weight: Floats, bias: Floats | None, scheme: Scheme | None) -> Value:
         g, inputs = self.graph, weight.shape[1]

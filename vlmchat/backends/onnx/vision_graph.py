@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from vlmchat.backends.onnx.layers import FOUR_BIT, Layers, Recipe, Scheme
 from vlmchat.backends.ort.graph import Graph, Value, ints
-from vlmchat.backends.ort.layers import FOUR_BIT, Layers, Recipe, Scheme
 from vlmchat.families.base import SpecFamily
-from vlmchat.families.spec import Affine, Attention, Linear, Merge, Norm, Pool, Step, VisionSpec
+from vlmchat.families.spec import Attention, Linear, Merge, Norm, Pool, Step, VisionSpec
 from vlmchat.request import Weights
 
 _RECIPES: dict[Weights, Recipe] = {
@@ -70,7 +70,6 @@ class VisionGraph:
         g, width, heads = self.graph, self.spec.width, self.spec.heads
         q, k, v = g.split(qkv, width, width, width)
         q, k = self.layers.head_norm(q, layer.q_norm, width), self.layers.head_norm(k, layer.k_norm, width)
-        v = self.layers.head_norm(v, layer.v_norm, width)
         if self.spec.rotary:
             q, k = (g.op("RotaryEmbedding", part, self.cos, self.sin, num_heads=heads) for part in (q, k))
         if not layer.windowed:
@@ -95,9 +94,7 @@ class VisionGraph:
                     x = self.graph.reshape(x, 1, -1, width)
                 case Pool(rows):
                     x = self.graph.op("ReduceMean", self.graph.reshape(x, 1, -1, rows, width), ints(2), keepdims=0)
-                case Affine(module):
-                    weight, bias = (self.layers.checkpoint.tensor(f"{module}.{name}") for name in ("weight", "bias"))
-                    x = self.graph.op("Add", self.graph.op("Mul", x, weight), bias)
                 case _:
+                    assert isinstance(step, str)
                     x = self.layers.activate(x, step)
         return x

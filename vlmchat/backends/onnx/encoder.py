@@ -66,7 +66,4 @@ class EncodingRunner(StepRunner[AnyState, Floats]):
             return list(pool.map(partial(self._run, self._one_core), tiles))
 
     def join(self, slot: Slot, features: Sequence[Floats]) -> Floats:
-        if (arranged := self.family.arrange(slot.layout)) is None:
-            return np.concatenate(features, axis=1)
-        order, extra = arranged
-        return np.concatenate([*features, extra[None]], axis=1)[:, order]
+        return self.family.join(slot.layout, features)
