@@ -4,17 +4,12 @@ Only the speed means anything with them. Each tensor repeats one random block.
 """
 
 import json
-from functools import partial
 from math import prod
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
-from benchmarks import seeded_gguf
-
-write_qwen3_2b = partial(seeded_gguf.write_decoder, "qwen3-vl-2b")
-write_qwen35_4b = partial(seeded_gguf.write, "qwen3.5-4b")
 _BLOCK = 2**20 + 1
 
 

@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
+from benchmarks import seeded_gguf
 from benchmarks.cpu import decoders, gguf_files, seeded
 from vlmchat import files, machine
 from vlmchat.backends.cpu import BACKEND, library
@@ -43,9 +44,9 @@ def gguf_file(model: str, work: Path, kind: str) -> Path:
         if model == "starter":
             gguf_files.write_decoder(open_family(checkpoint(model, work)), path)
         elif model == "qwen3.5-4b":
-            seeded.write_qwen35_4b(path)
+            seeded_gguf.write(model, path)
         else:
-            seeded.write_qwen3_2b(kind, path)
+            seeded_gguf.write_qwen3_2b(kind, path)
     return path
 
 

@@ -68,6 +68,31 @@ def test_fewer_bits_follow_the_full_weights(engine, name):
     assert 0 < eight < 0.02 and eight < four < 1
 
 
+def features(runner, picture=PICTURE):
+    (slot,) = runner.prompt(asking("what", picture)).slots
+    return runner.join(slot, runner.encode(runner.preprocess(slot)))
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "llava", "internvl", "gemma3", "gemma4"])
+def test_the_encoder_in_8_bits_follows_the_full_one_and_has_the_same_bits_each_time(engine, name):
+    wanted, one, three = features(BACKEND.load(*engine(name, "full"))), *(
+        CpuRunner(*engine(name, "8bit"), threads) for threads in (1, 3)
+    )
+    features(three, as_picture(sign("TWO", (96, 200))))
+    np.testing.assert_array_equal([features(three), features(three)], [got := features(one)] * 2)
+    assert 0 < np.linalg.norm(got - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
+def test_only_a_wide_encoder_gets_4_bits(engine, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("vlmchat.backends.cpu.weights._WIDE_ENCODER", 1)
+        wide = build(tiny_folder("qwen3_vl"), "cpu", tmp_path, "4bit")[1]
+    for (*_, folder), wanted in (wide, "Q4_0"), (engine("qwen3_vl", "4bit"), "Q8_ROTATED"):
+        assert {each.format.name for parts in read(folder / "vision").values() for each in parts if each.format.quantized} == {wanted}
+    got, wanted = (features(BACKEND.load(*each)) for each in (wide, engine("qwen3_vl", "full")))
+    assert np.linalg.norm(got - wanted) < 0.4 * np.linalg.norm(wanted)
+
+
 @pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "Q8_0"])
 def test_a_gguf_model_keeps_its_types_even_where_neighbours_differ(kind, tmp_path):
     family = open_family(write_converted("qwen3_5", tmp_path / "model", gguf.GGMLQuantizationType[kind]))
@@ -149,5 +174,5 @@ def test_the_kernels_under_address_sanitizer(tmp_path, processor):
         "ASAN_OPTIONS": "detect_leaks=0",
         "VLMCHAT_TEST_KERNELS": tmp_path / "kernels.so",
     }
-    command = [sys.executable, "-m", "pytest", "-xqs", "tests/cpu/test_kernels.py"]
+    command = [sys.executable, "-m", "pytest", "-xqs", "tests/cpu/test_kernels.py", "tests/cpu/test_encoder_kernels.py"]
     subprocess.run(command, env=os.environ | settings, check=True)
