@@ -46,7 +46,7 @@ def gguf_file(model: str, work: Path, kind: str) -> Path:
         elif model == "qwen3.5-4b":
             seeded_gguf.write(model, path)
         else:
-            seeded_gguf.write_qwen3_2b(kind, path)
+            seeded_gguf.write_decoder(model, kind, path)
     return path
 
 

@@ -54,13 +54,22 @@ def compared(ours: dict, weights: str, theirs: dict, card: dict) -> dict:
     }
 
 
-def run(options, scratch: Path, results: dict) -> None:
-    """What is not timed runs side by side."""
+class Results:
+    """A file keeps what it has of other models, as all of them together do not fit one card."""
 
-    def record(name: str, part: str, figures: dict) -> None:
-        results["models"].setdefault(name, {}).setdefault(part, {}).update(figures)
-        options.json.write_text(json.dumps(results, indent=1) + "\n")
+    def __init__(self, file: Path) -> None:
+        self._file, self.all = file, json.loads(file.read_text()) if file.exists() else {"models": {}}
+        versions = {name: version(name) for name in ("torch", "triton", "transformers")}
+        self.all |= {"version": 3, "weights": "seeded", "software": versions, "cpu": machine.cpu_name()}
+
+    def record(self, name: str, part: str, figures: dict) -> None:
+        self.all["models"].setdefault(name, {}).setdefault(part, {}).update(figures)
+        self._file.write_text(json.dumps(self.all, indent=1) + "\n")
         print(time.strftime("%X"), name, part, figures, flush=True)
+
+
+def prepare(cases: list[tuple[str, str]], scratch: Path, results: Results) -> None:
+    """What is not timed runs side by side."""
 
     def side_by_side(work, cases) -> None:
         with ExitStack() as stack:
@@ -68,23 +77,24 @@ def run(options, scratch: Path, results: dict) -> None:
                 stack.enter_context(new_process()).submit(work, name, scratch / name, *rest) for name, *rest in cases
             ]
             for (name, *rest), future in zip(cases, futures, strict=True):
-                record(name, rest[0] if rest else "transformers", outcome(future))
+                results.record(name, rest[0] if rest else "transformers", outcome(future))
 
-    # A GGUF file runs as it is, which is what `8bit` means for it.
-    cases = [(name, each) for name in options.models for each in (options.weights if MODELS[name].tiny else ["8bit"])]
-    side_by_side(reference.seed, [(name,) for name in options.models])
+    results.all["models"] |= {name: {} for name, _ in cases}
+    side_by_side(reference.seed, [(name,) for name in dict(cases)])
     side_by_side(backend.build_engine, cases)
     side_by_side(backend.accuracy, cases)
-    results["card"] = alone(reference.card)
+
+
+def measure(cases: list[tuple[str, str]], scratch: Path, results: Results, llama: Path | None) -> None:
+    record, card = results.record, alone(reference.card)
+    results.all["card"] = card
     for name, weights in cases:
         case, sequences = (name, scratch / name, weights), SEQUENCES[bool(MODELS[name].tiny)]
         record(name, weights, alone(backend.measure, *case, sequences))
-        if "error" not in (ours := results["models"][name][weights]):
-            record(name, weights, compared(ours, weights, results["models"][name]["transformers"], results["card"]))
-        if options.llama:
-            record(
-                name, f"llama.cpp {weights}", alone(reference.llama_cpp, options.llama, *case, sequences, backend.STEPS)
-            )
+        if "error" not in (parts := results.all["models"][name])[weights]:
+            record(name, weights, compared(parts[weights], weights, parts["transformers"], card))
+        if llama:
+            record(name, f"llama.cpp {weights}", alone(reference.llama_cpp, llama, *case, sequences, backend.STEPS))
         for gigabytes in SMALLER_CARDS.get(name, ()):
             record(name, f"in {gigabytes} GB", alone(backend.on_a_smaller_card, *case, gigabytes * 10**9))
 
@@ -96,12 +106,14 @@ def main() -> int:
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=WEIGHTS)
     parser.add_argument("--llama", type=Path, help="the folder of llama-batched-bench, built for CUDA")
     options = parser.parse_args()
-    versions = {name: version(name) for name in ("torch", "triton", "transformers")}
-    results = {"version": 3, "weights": "seeded", "software": versions, "cpu": machine.cpu_name(), "models": {}}
+    # A GGUF file runs as it is, which is what `8bit` means for it.
+    cases = [(name, each) for name in options.models for each in (options.weights if MODELS[name].tiny else ["8bit"])]
+    results = Results(options.json)
     with tempfile.TemporaryDirectory(prefix="vlmchat-bench-") as scratch:
         multiprocessing.set_forkserver_preload([backend.__name__, reference.__name__])
-        run(options, Path(scratch), results)
-    parts = [figures for model in results["models"].values() for figures in model.values()]
+        prepare(cases, Path(scratch), results)
+        measure(cases, Path(scratch), results, options.llama)
+    parts = [figures for name in options.models for figures in results.all["models"][name].values()]
     return int(any("error" in figures or not figures.get("accurate", True) for figures in parts))
 
 

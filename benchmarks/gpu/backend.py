@@ -41,7 +41,7 @@ def _family(folder: Path):
 
 def build_engine(name: str, folder: Path, weights: str) -> dict:
     (folder / weights).mkdir()
-    build(_family(folder), _target(name, folder, weights), folder / weights, lambda event: None)
+    build(_family(folder), _target(name, folder, weights), folder / weights, lambda event: None, tuning_s=0)
     return {"engine_bytes": sum(file.stat().st_size for file in (folder / weights).iterdir())}
 
 
@@ -133,7 +133,7 @@ def accuracy(name: str, folder: Path, weights: str) -> dict:
 
 
 def measure(name: str, folder: Path, weights: str, sequences: list[int]) -> dict:
-    """The engine is tuned again first, since it shared the card while it was built."""
+    """The engine is tuned only now, since it shared the card while it was built."""
     model, files = models.MODELS[name], EngineFiles.open(folder / weights)
     with closing(load(name, folder, weights)) as loop:
         loop.runner.ops.chosen = files.settings = {}

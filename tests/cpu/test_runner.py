@@ -75,8 +75,9 @@ def features(runner, picture=PICTURE):
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "llava", "internvl", "gemma3", "gemma4"])
 def test_the_encoder_in_8_bits_follows_the_full_one_and_has_the_same_bits_each_time(engine, name):
-    wanted, one, three = features(BACKEND.load(*engine(name, "full"))), *(
-        CpuRunner(*engine(name, "8bit"), threads) for threads in (1, 3)
+    wanted, one, three = (
+        features(BACKEND.load(*engine(name, "full"))),
+        *(CpuRunner(*engine(name, "8bit"), threads) for threads in (1, 3)),
     )
     features(three, as_picture(sign("TWO", (96, 200))))
     np.testing.assert_array_equal([features(three), features(three)], [got := features(one)] * 2)
@@ -88,7 +89,9 @@ def test_only_a_wide_encoder_gets_4_bits(engine, tmp_path, monkeypatch):
         patch.setattr("vlmchat.backends.cpu.weights._WIDE_ENCODER", 1)
         wide = build(tiny_folder("qwen3_vl"), "cpu", tmp_path, "4bit")[1]
     for (*_, folder), wanted in (wide, "Q4_0"), (engine("qwen3_vl", "4bit"), "Q8_ROTATED"):
-        assert {each.format.name for parts in read(folder / "vision").values() for each in parts if each.format.quantized} == {wanted}
+        assert {
+            each.format.name for parts in read(folder / "vision").values() for each in parts if each.format.quantized
+        } == {wanted}
     got, wanted = (features(BACKEND.load(*each)) for each in (wide, engine("qwen3_vl", "full")))
     assert np.linalg.norm(got - wanted) < 0.4 * np.linalg.norm(wanted)
 

@@ -104,6 +104,17 @@ def test_every_setting_adds_the_same_product(fused, bits):
         assert_near(total, expected)
 
 
+@pytest.mark.parametrize(("tokens", "bits"), [(2, 8), (4, 4), (2, "Q6_K")])
+def test_a_few_tokens_share_a_pass_over_the_weights(fused, tokens, bits):
+    weights, x, total = matrix(10, 768, bits), noise(tokens, 768, mean=0.5), noise(tokens, 10)
+    x[1] *= 50
+    arguments = x, weights, normaliser(768), "silu", True
+    assert_near(fused.linear(*arguments), PLAIN.linear(*map(wide, arguments)))
+    PLAIN.add_linear(expected := wide(total), wide(x), wide(weights))
+    fused.add_linear(total, x, weights)
+    assert_near(total, expected)
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantized_products_survive_huge_tiny_and_zero_inputs(fused, bits):
     weights, x = matrix(8, 1024, bits, bias=False), noise(1, 1024)

@@ -31,6 +31,8 @@ from vlmchat.families.spec import Activation
 
 Launch = Callable[[Setting], None]
 Uses = dict[str, tuple[list[Setting], list[Launch]]]
+_FEW = (2, 4)
+"""So many tokens share `matvec`'s pass over quantized weights, which is quicker than dequantizing them."""
 
 
 def _layer_normed(heads: Heads) -> bool:
@@ -95,12 +97,12 @@ class FusedOps(TorchOps):
         add: bool = False,
     ) -> None:
         use, tokens = _use(matrix), x.shape[0]
-        alone = tokens == 1 and self.most_rows
-        if norm and (norm.centred or not alone):
+        few = self.most_rows and (tokens == 1 or (matrix.bits != FULL and tokens in _FEW))
+        if norm and (norm.centred or not few):
             x, norm = self.norm(x, norm), None
-        if alone:
+        if few:
             launch = partial(matvec.matvec, y, x, matrix, norm, activation, gated, add, self.overlap)
-            self._tuned(use, partial(matvec.settings, matrix), launch)
+            self._tuned(use if tokens == 1 else f"{use}@{tokens}", partial(matvec.settings, matrix), launch)
         else:
             tokens = max(1 << (tokens - 1).bit_length(), 16) if tokens <= self.most_rows else matmul.MANY
             launch = partial(matmul.matmul, y, x, matrix, activation, gated, add, self._scratch, self.overlap)

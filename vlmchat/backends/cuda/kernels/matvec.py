@@ -1,4 +1,4 @@
-"""Matrix-vector product for one token, with the norm before it and the bias, activation or residual sum after it.
+"""Matrix-vector products for a few tokens, with the norm before and the bias, activation or residual sum after them.
 
 Decoding spends nearly all its time here, bound by reading the weights. A program owns a few rows; a thread reads 16
 bytes of each at a time and sums in float32, or in integers within a group of quantized weights.
@@ -145,12 +145,23 @@ def _quantized_products(tile, x, gain, word, L: tl.constexpr, THREADS: tl.conste
 
 
 @triton.jit
+def _products(tile, x, gain, column, L: tl.constexpr, THREADS: tl.constexpr):
+    if L.groups:
+        products, squares = _quantized_products(tile, x, gain, column, L, THREADS)
+    else:
+        inputs, squares = _inputs(x, gain, column, column < L.inputs)
+        products = _by_thread(tile[0].to(tl.float32) * inputs, THREADS)
+    return products, squares
+
+
+@triton.jit
 def _matvec(
     y, x, gain, eps, bias, experts, values, high, scales, levels, L: tl.constexpr, SHARING: tl.constexpr,
     OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, OVERLAP: tl.constexpr,
-    ROWS: tl.constexpr, THREADS: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
     BLOCK: tl.constexpr = THREADS * (8 if scales is None else 4)
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     let_next_start(OVERLAP)
     program = tl.program_id(0)
     first, output = program.to(tl.int64) * ROWS, program * ROWS + tl.arange(0, ROWS)
@@ -161,35 +172,37 @@ def _matvec(
         pair = tl.program_id(1)
         first += tl.load(experts + pair) * OUTPUTS
         x += pair // SHARING * L.inputs
-        y += pair * (OUTPUTS // 2 if GATED else OUTPUTS)
+        y += pair * WIDTH
     tile = _tile(values, high, scales, levels, first, left, 0, L, ROWS, BLOCK, THREADS)
     offset = tl.zeros((ROWS,), tl.float32) if bias is None else tl.load(bias + output, real, 0.0).to(tl.float32)
 
     wait(OVERLAP)
-    if ADD:
-        offset += tl.load(y + output, real, 0.0).to(tl.float32)
-    sums, squares = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((1, THREADS), tl.float32)
+    offsets, sums, squares = (), (), ()
+    for token in tl.static_range(TOKENS):
+        own = offset + tl.load(y + token * WIDTH + output, real, 0.0).to(tl.float32) if ADD else offset
+        offsets += (own,)
+        sums += (tl.zeros((ROWS, THREADS), tl.float32),)
+        squares += (tl.zeros((1, THREADS), tl.float32),)
     for start in tl.range(0, L.length, BLOCK, num_stages=1):
-        column = start + tl.arange(0, BLOCK)[None, :]
-        if scales is None:
-            inputs, squared = _inputs(x, gain, column, column < L.inputs)
-            products = _by_thread(tile[0].to(tl.float32) * inputs, THREADS)
-        else:
-            products, squared = _quantized_products(tile, x, gain, column, L, THREADS)
-        sums += products
-        squares += _by_thread(squared, THREADS)
+        column, new_sums, new_squares = start + tl.arange(0, BLOCK)[None, :], (), ()
+        for token in tl.static_range(TOKENS):
+            products, squared = _products(tile, x + token * L.inputs, gain, column, L, THREADS)
+            new_sums += (sums[token] + products,)
+            new_squares += (squares[token] + _by_thread(squared, THREADS),)
+        sums, squares = new_sums, new_squares
         tile = _tile(values, high, scales, levels, first, left, start + BLOCK, L, ROWS, BLOCK, THREADS)
 
-    result = tl.sum(sums, 1)
-    if gain is not None:
-        result *= tl.rsqrt(tl.sum(squares, 1) / L.inputs + eps)
-    result += offset
-    if ACTIVATION is not None:
-        result = activated(result, ACTIVATION, GATED)
     if GATED:
         output = program * (ROWS // 2) + tl.arange(0, ROWS // 2)
-        real = output < OUTPUTS // 2
-    tl.store(y + output, result, real)
+        real = output < WIDTH
+    for token in tl.static_range(TOKENS):
+        result = tl.sum(sums[token], 1)
+        if gain is not None:
+            result *= tl.rsqrt(tl.sum(squares[token], 1) / L.inputs + eps)
+        result += offsets[token]
+        if ACTIVATION is not None:
+            result = activated(result, ACTIVATION, GATED)
+        tl.store(y + token * WIDTH + output, result, real)
 
 
 def _threads(matrix: Matrix) -> int:
@@ -221,8 +234,9 @@ def matvec(
     """
     assert x.is_contiguous() and matrix.values.is_contiguous() and not (norm and norm.centred)
     rows, warps, outputs = setting["rows"], setting["warps"], y.shape[1] * (2 if gated else 1)
-    _matvec[-(-outputs // rows), len(y)](
+    tokens = len(y) if experts is None else 1
+    _matvec[-(-outputs // rows), len(y) // tokens](
         y, x, norm.gain if norm else None, norm.eps if norm else 0.0, matrix.bias, experts, *matrix.arguments,
         len(y) // len(x), outputs, activation, gated, add, overlap,
-        rows, 16 if _threads(matrix) <= 16 else 32 * warps, num_warps=warps, launch_pdl=overlap,
+        tokens, rows, 16 if _threads(matrix) <= 16 else 32 * warps, num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip
