@@ -21,8 +21,8 @@ _PREFILL_VALUES = 1 << 23
 """Tokens times the decoder's width. A narrow model needs many tokens to outlast the launching of its kernels."""
 _BYTES_A_VALUE = 24
 """At a layer's peak: its input, the normalised copy, q, k and v before and after RoPE, and the allocator's gaps."""
-_FIXED_BYTES = 4 * MLP_VALUES + FEATURE_CACHE_BYTES + 200 * 2**20
-"""The last is for logits, graphs and cuBLAS."""
+_FIXED_BYTES = 4 * MLP_VALUES + FEATURE_CACHE_BYTES + 450 * 2**20
+"""The last is for logits, graphs, cuBLAS, and the kernels that the driver loads on their first use."""
 _RUNTIME_BYTES = 600 * 2**20
 """The CUDA context and the loaded kernels."""
 

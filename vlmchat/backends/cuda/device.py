@@ -24,6 +24,7 @@ def use_card(name: str) -> torch.device:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi counts
     try:
         torch.cuda.set_device(device := torch.device("cuda", torch.device(name).index or 0))
+        _side_stream(device)  # the first stream takes memory for PyTorch's whole pool, which a budget must not count on
     except RuntimeError as error:
         raise VlmchatError(
             f"PyTorch {torch.__version__} cannot use {name}: {str(error).splitlines()[0].rstrip('.')}.",

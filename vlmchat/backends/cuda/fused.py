@@ -31,7 +31,7 @@ from vlmchat.families.spec import Activation
 
 Launch = Callable[[Setting], None]
 Uses = dict[str, tuple[list[Setting], list[Launch]]]
-_FEW = (2, 4)
+_FEW = (2,)
 """So many tokens share `matvec`'s pass over quantized weights, which is quicker than dequantizing them."""
 
 
@@ -102,7 +102,7 @@ class FusedOps(TorchOps):
             x, norm = self.norm(x, norm), None
         if few:
             launch = partial(matvec.matvec, y, x, matrix, norm, activation, gated, add, self.overlap)
-            self._tuned(use if tokens == 1 else f"{use}@{tokens}", partial(matvec.settings, matrix), launch)
+            self._tuned(use if tokens == 1 else f"{use}@{tokens}", partial(matvec.settings, matrix, tokens), launch)
         else:
             tokens = max(1 << (tokens - 1).bit_length(), 16) if tokens <= self.most_rows else matmul.MANY
             launch = partial(matmul.matmul, y, x, matrix, activation, gated, add, self._scratch, self.overlap)

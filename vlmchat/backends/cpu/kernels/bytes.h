@@ -58,8 +58,8 @@ INLINE void round_row(const f32x16 *x, int count, bool in_pairs, ByteRow *row) {
 enum { QUAD_STEP = 16 };
 
 INLINE void begin_products(void) {
-  static const struct {
-    _Alignas(64) uint8_t palette, reserved[15];
+  _Alignas(64) static const struct {
+    uint8_t palette, reserved[15];
     uint16_t bytes[16];
     uint8_t rows[16];
   } shapes = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};

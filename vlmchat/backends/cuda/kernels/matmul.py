@@ -180,7 +180,10 @@ def settings(matrix: Matrix, tokens: int, multiprocessors: int) -> list[Setting]
     programs = multiprocessors * (0.9 if matrix.bits == FULL else 2.5)  # dequantizing has more latency to hide
     while split < 8 and -(-matrix.outputs // 64) * split < programs and 4 * block * split <= matrix.values.shape[1]:
         split *= 2
-    return [{"tokens": tokens, "rows": 64, "block": block, "split": split, "warps": 4, "stages": stages, "joined": 8}]
+    usual = {"tokens": tokens, "rows": 64, "block": block, "split": split, "warps": 4, "stages": stages, "joined": 8}
+    if matrix.layout.planes == 8 and split <= 2 and tokens <= 32 and matrix.layout.length % (32 * split) == 0:
+        return [usual | {"block": 32, "stages": 3, "joined": 4}]  # a whole line of the cache from each row
+    return [usual]
 
 
 def matmul(

@@ -210,9 +210,11 @@ def _threads(matrix: Matrix) -> int:
     return -(-matrix.layout.length // (8 if matrix.bits == FULL else 4))
 
 
-def settings(matrix: Matrix) -> list[Setting]:
+def settings(matrix: Matrix, tokens: int = 1) -> list[Setting]:
     """What is worth timing for this matrix, the likeliest first."""
     shapes = _SHAPES[matrix.layout.planes]
+    if tokens > 1 and matrix.layout.planes == 8 and matrix.outputs >= 8192:
+        shapes = ((8, 1),)
     return [{"rows": rows, "warps": warps} for rows, warps in shapes if 16 * warps < max(_threads(matrix), 32)]
 
 
