@@ -47,10 +47,10 @@ def compared(ours: dict, weights: str, theirs: dict, card: dict) -> dict:
     # The yardstick is what bfloat16 costs transformers itself. Quantized weights are other weights, so for them only
     # the kernels are checked here, against plain PyTorch; `benchmarks.gpu.quality` measures the quantization.
     yardstick = theirs.get("logit_error", GGUF_YARDSTICK)
+    distance = ours.get("experts_distance", max(ours["logit_distance_to_plain"], ours["logit_distance_batched"]))
     return {
         "share_of_limit": ours["tokens_per_s"] * ours["bytes_a_token"] / card["copy_bytes_per_s"],
-        "accurate": max(ours["logit_distance_to_plain"], ours["logit_distance_batched"]) < 2 * yardstick
-        and (weights != "full" or ours["logit_error"] < 1.25 * yardstick),
+        "accurate": distance < 2 * yardstick and (weights != "full" or ours["logit_error"] < 1.25 * yardstick),
     }
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import closing
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import median
 from unittest import mock
@@ -14,8 +15,10 @@ import torch
 from benchmarks.gpu import models
 from vlmchat.backends.cuda.build import TUNING_S, build
 from vlmchat.backends.cuda.engine_files import EngineFiles
+from vlmchat.backends.cuda.layers import ExpertsLayer
 from vlmchat.backends.cuda.limits import bytes_a_token
 from vlmchat.backends.cuda.runner import CudaRunner
+from vlmchat.backends.cuda.torch_ops import TorchOps
 from vlmchat.backends.cuda.tuning import tune
 from vlmchat.engine.check import traces
 from vlmchat.engine.detokenizer import Detokenizer
@@ -110,6 +113,23 @@ def speeds(loop: EngineLoop, model: models.Model, sequences: list[int]) -> dict:
     }
 
 
+@torch.inference_mode()
+def _experts_distance(runner: CudaRunner) -> float:
+    """Two layers' experts against plain PyTorch, given the same choice of them.
+
+    Rounding tips near ties between experts, and a seeded model magnifies that until its logits say nothing.
+    """
+    ops, plain, distances = runner.ops, TorchOps(runner.ops.device, runner.ops.dtype), []
+    for layer, tokens in product((runner.decoder.layers[index].ffn for index in (0, 5)), (1, 2, 8, 32, 1056)):
+        x = torch.randn(tokens, layer.router.inputs, device=ops.device, dtype=ops.dtype)
+        routes = ops.route(ops.linear(x, layer.router, layer.router_norm), layer.top_k, layer.expert_scale)
+        with mock.patch.object(plain, "route", return_value=routes):
+            layer(ops, ours := x.clone())
+            layer(plain, theirs := x.clone())
+        distances.append(models.logit_error(*((each.float() - x).cpu().numpy() for each in (ours, theirs))))
+    return max(distances)
+
+
 def accuracy(name: str, folder: Path, weights: str) -> dict:
     """The chat's logits alone: against a batch, against plain PyTorch, and against transformers in float32."""
     model = models.MODELS[name]
@@ -122,10 +142,12 @@ def accuracy(name: str, folder: Path, weights: str) -> dict:
             loop.add(last := Generation(prompt, Sampling(2000, temperature=0.0)))
         while not last.tokens and not last.ended:
             loop.step()
-        batched = logits(loop, chat)
+        batched, found = logits(loop, chat), {}
+        if isinstance(loop.runner.decoder.layers[0].ffn, ExpertsLayer):
+            found["experts_distance"] = _experts_distance(loop.runner)
     with mock.patch.dict(os.environ, CC="no-such-compiler"), closing(load(name, folder, weights)) as loop:
         plain = _logits_alone(loop, chat)
-    found = {
+    found |= {
         "logit_distance_batched": models.logit_error(batched, alone),
         "logit_distance_to_plain": models.logit_error(alone, plain),
     }

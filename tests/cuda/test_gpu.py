@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -30,9 +31,17 @@ def assert_agrees_with_the_cpu(loop, folder, engine):
 
 @pytest.mark.parametrize("weights", ["full", "8bit", "4bit"])
 @pytest.mark.parametrize("name", TUNED + FEATURED)
-def test_every_family_agrees_with_the_cpu(name, weights, tmp_path, monkeypatch):
+def test_every_family_agrees_with_the_cpu(name, weights, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr("vlmchat.backends.cuda.quantize_model._LARGE_TOWER", {8: 0, 4: 0})
-    assert_agrees_with_the_cpu(built(tiny_folder(name), tmp_path, "cuda", weights), tiny_folder(name), tmp_path)
+    folder = shutil.copytree(tiny_folder(name), tmp_path_factory.mktemp("model"), dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    if name.endswith(
+        "_moe"
+    ):  # rounding tips a near tie between experts, so all are used; test_kernels.py has the choice
+        text = config["text_config"]
+        text["num_experts_per_tok"] = text.get("num_experts") or text["num_local_experts"]
+        (folder / "config.json").write_text(json.dumps(config))
+    assert_agrees_with_the_cpu(built(folder, tmp_path, "cuda", weights), folder, tmp_path)
 
 
 @pytest.mark.parametrize(("capability", "compiler"), [((8, 6), "gcc"), ((9, 0), "no-such-compiler"), ((7, 5), "gcc")])

@@ -104,9 +104,9 @@ def test_every_setting_adds_the_same_product(fused, bits):
         assert_near(total, expected)
 
 
-@pytest.mark.parametrize(("tokens", "bits"), [(2, 8), (4, 4), (2, "Q6_K")])
-def test_a_few_tokens_share_a_pass_over_the_weights(fused, tokens, bits):
-    weights, x, total = matrix(10, 768, bits), noise(tokens, 768, mean=0.5), noise(tokens, 10)
+@pytest.mark.parametrize("bits", [8, 4, "Q6_K"])
+def test_two_tokens_share_a_pass_over_the_weights(fused, bits):
+    weights, x, total = matrix(10, 768, bits), noise(2, 768, mean=0.5), noise(2, 10)
     x[1] *= 50
     arguments = x, weights, normaliser(768), "silu", True
     assert_near(fused.linear(*arguments), PLAIN.linear(*map(wide, arguments)))
@@ -153,6 +153,14 @@ def test_a_product_in_parts_is_added_once_and_the_same_each_time(fused, bits):
     assert fused.chosen[f"72x1024/{bits}@32"]["split"] > 1
     assert_near(totals[0], expected)
     assert all(torch.equal(total, totals[0]) for total in totals)
+
+
+@pytest.mark.parametrize("bits", [4, "Q4_K", "Q6_K"])
+def test_a_matrix_that_occupies_the_card_is_read_in_wider_tiles(fused, bits):
+    fused._multiprocessors = 1
+    weights, x = matrix(72, 1024, bits), noise(5, 1024)
+    assert_near(fused.linear(x, weights), PLAIN.linear(wide(x), wide(weights)), 3)
+    assert [setting["block"] for setting in fused.chosen.values()] == [32]
 
 
 @pytest.mark.parametrize("kinds", [["Q4_0"], ["Q5_1"], ["Q8_0"], ["Q4_K"], ["Q5_K"], ["Q6_K"], ["Q4_K", "Q6_K"]])

@@ -31,8 +31,8 @@ from vlmchat.families.spec import Activation
 
 Launch = Callable[[Setting], None]
 Uses = dict[str, tuple[list[Setting], list[Launch]]]
-_FEW = (2,)
-"""So many tokens share `matvec`'s pass over quantized weights, which is quicker than dequantizing them."""
+_FEW = 2
+"""So many tokens share `matvec`'s pass over quantized weights. From four on, dequantizing for `matmul` is as quick."""
 
 
 def _layer_normed(heads: Heads) -> bool:
@@ -97,7 +97,7 @@ class FusedOps(TorchOps):
         add: bool = False,
     ) -> None:
         use, tokens = _use(matrix), x.shape[0]
-        few = self.most_rows and (tokens == 1 or (matrix.bits != FULL and tokens in _FEW))
+        few = self.most_rows and tokens <= (1 if matrix.bits == FULL else _FEW)
         if norm and (norm.centred or not few):
             x, norm = self.norm(x, norm), None
         if few:

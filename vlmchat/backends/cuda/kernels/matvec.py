@@ -1,8 +1,10 @@
-"""Matrix-vector products for a few tokens, with the norm before and the bias, activation or residual sum after them.
+"""Matrix-vector products for one or two tokens, with the norm before and the bias, activation or residual after.
 
 Decoding spends nearly all its time here, bound by reading the weights. A program owns a few rows; a thread reads 16
 bytes of each at a time and sums in float32, or in integers within a group of quantized weights.
 """
+# Triton takes no annotation for a tuple.
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl
@@ -121,7 +123,7 @@ def _quantized_products(tile, x, gain, word, L: tl.constexpr, THREADS: tl.conste
     for plane in tl.static_range(tl.constexpr(L.planes)):
         column, inside = input_of(word, plane, L), word < L.length
         inputs, squared = _inputs(x, gain, column, inside if L.blocked else inside & (column < L.inputs))
-        planes += (inputs,)  # type: ignore[assignment]  # Triton takes no annotation for a tuple
+        planes += (inputs,)
         squares += squared
         largest = tl.maximum(largest, tl.abs(inputs))
     unit = tl.max(tl.reshape(largest, (1, THREADS, 4)), 2) * (1 / 32767)
