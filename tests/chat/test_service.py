@@ -5,6 +5,7 @@ import os
 import signal
 from contextlib import aclosing
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -64,6 +65,14 @@ async def test_many_first_questions_share_one_build_in_a_worker_of_its_own(scrip
     (build,), (load,) = script.seen("build"), script.seen("load")
     assert build["pid"] != load["pid"]
     assert "scripted build output" in engines.build_log(await service.target(script.choice)).read_text()
+
+
+async def test_questions_that_come_together_share_a_look_at_the_files(scripted, service, monkeypatch):
+    monkeypatch.setattr(download, "pull", pull := Mock(wraps=download.pull))
+    await asyncio.gather(*(gather(service.answer(scripted.choice, question(f"Q{n}"))) for n in range(12)))
+    assert (together := pull.call_count) < 6
+    await gather(service.answer(scripted.choice, question("later")))
+    assert pull.call_count == together + 1
 
 
 async def test_stop_rules_and_figures(scripted, service):

@@ -153,6 +153,13 @@ def test_a_copied_store_is_read_once_and_not_at_every_start(model, monkeypatch):
     assert store.damaged(model, ignore) == [WEIGHTS], "having been read once does not vouch for later changes"
 
 
+def test_nor_are_its_small_files_read_for_every_question(model, monkeypatch):
+    os.utime(model.folder / "config.json", (1, 1))
+    pull()
+    monkeypatch.setattr(records, "matches", lambda *_: pytest.fail("a file that was checked is read again"))
+    pull()
+
+
 def test_a_damaged_record_costs_no_second_download(hub, model):
     (model.folder.parent / store.RECORD).write_text("{")
     assert store.installed() == list(cleanup.leftovers(ignore)) == []

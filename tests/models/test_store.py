@@ -175,7 +175,6 @@ def test_a_build_in_progress_is_not_removed(model):
 
 
 def test_caches_go_when_nothing_installed_uses_them(model, monkeypatch):
-    monkeypatch.setattr(records, "_SLOW_TO_HASH_BYTES", 1000)
     build(model)
     current = write_folder(engines.kernel_cache(KEY), {"matvec.cubin": b"new"})
     write_folder(engines.kernel_cache({"recipe": "0"}), {"matvec.cubin": b"older"})
@@ -186,7 +185,8 @@ def test_caches_go_when_nothing_installed_uses_them(model, monkeypatch):
         assert cleanup.remove_unused_caches() == 0
     assert cleanup.remove_unused_caches() == len(b"older")
     assert cleanup.remove_unused_caches() is None
-    assert list(paths.kernels_dir().iterdir()) == [current] and len(list(paths.receipts_dir().iterdir())) == 1
+    assert list(paths.kernels_dir().iterdir()) == [current]
+    assert set(paths.receipts_dir().iterdir()) == set(records.receipts(model.folder, model.files))
     monkeypatch.setattr(records, "matches", lambda *_: pytest.fail("a file that was checked is read again"))
     assert store.damaged(model, ignore) == []
     cleanup.remove_model(ID)

@@ -69,7 +69,7 @@ class Family(ABC):
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        sources = self.checkpoint.json("generation_config.json"), self.checkpoint.config, self.text_config
+        sources = self._published_generation, self.checkpoint.config, self.text_config
         published = next((each["eos_token_id"] for each in sources if each.get("eos_token_id") is not None), None)
         named = self.text.tokenizer.token_to_id(self.text.named_tokens.get("eos_token", ""))
         tokens = [*(published if isinstance(published, list) else [published]), named]
@@ -82,9 +82,13 @@ class Family(ABC):
             raise self.checkpoint.damaged("tokenizer_config.json", f"the tokenizer has no {text}")
         return index
 
+    @cached_property
+    def _published_generation(self) -> Config:
+        return self.checkpoint.json("generation_config.json")
+
     def generation_config(self, thinking: bool) -> Config:
         """The published sampling settings, by transformers' names. Some are only on the model's card."""
-        own = self.checkpoint.json("generation_config.json")
+        own = self._published_generation
         return own if own and not self.checkpoint.is_gguf else self.usual_generation | own
 
     def settle(self, sampling: Sampling, thinking: bool = False) -> Sampling:

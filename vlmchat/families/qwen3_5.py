@@ -38,7 +38,7 @@ class Qwen35(Qwen3Vl):
 
     def generation_config(self, thinking: bool) -> Config:
         """The published files, where there are any, hold the settings for thinking."""
-        own = self.checkpoint.json("generation_config.json")
+        own = self._published_generation
         if own and not own.get("do_sample"):
             return own
         if thinking:

@@ -51,7 +51,7 @@ class Qwen3Vl(Qwen25Vl):
     def generation_config(self, thinking: bool) -> Config:
         """A checkpoint either always thinks or never does. One that is published as greedy stays so."""
         card = THINKING if "<think>" in (self.text.template_source() or "") else INSTRUCT
-        own = self.checkpoint.json("generation_config.json")
+        own = self._published_generation
         return card | own if not own or own.get("do_sample") else own
 
     def frame(self, slot: Slot) -> Frame:

@@ -146,7 +146,7 @@ def damaged(folder: Path, expected: Inventory, report: Report, label: str, *, th
     for name, record in suspects.items():
         if not matches(folder / name, record, meter):
             wrong.append(name)
-        elif record.size > _SLOW_TO_HASH_BYTES and not _unchanged(folder / name, record):
+        elif not _unchanged(folder / name, record):
             with suppress(VlmchatError):
                 files.write_atomic(_receipt(folder / name, record), b"")
     return wrong

@@ -44,6 +44,9 @@ class _State:
     """What a failure has asked of the next `_ensure`."""
     repairs: int = 0
     """Requests that fail together share one repair. This count tells the later ones that it has been asked for."""
+    checks: int = 0
+    """How often `_ensure` has begun to look at the model's files."""
+    last_passed: int = 0
     planning: asyncio.Lock = field(default_factory=asyncio.Lock)
     ensuring: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -119,8 +122,15 @@ class Provisioner:
     async def _ensure(self, options: ModelOptions, attempt: _Attempt, engine: _Engine) -> Events:
         """Download, plan and build, as far as each is still to do."""
         state = self._states[options]
+        checks_before = state.checks
         async with state.ensuring:
             attempt.repairs, repair, state.repair = state.repairs, state.repair, None
+            # A check that began while this request waited holds for it too. A batch would otherwise queue here.
+            shared = checks_before < state.last_passed == state.checks and engine == self._missing_engine
+            if shared and state.plan and state.ensured and not repair:
+                attempt.target = state.plan.target
+                return
+            state.checks += 1
             async with aclosing(self._download(options, verify=repair == "verify")) as items:
                 async for item in items:
                     if isinstance(item, store.Model):
@@ -133,7 +143,7 @@ class Provisioner:
             async with aclosing(engine(made, repair)) as events:
                 async for event in events:
                     yield event
-            state.ensured = True
+            state.ensured, state.last_passed = True, state.checks
 
     def _download(
         self, options: ModelOptions, *, verify: bool

@@ -1,7 +1,7 @@
 """The layers that the vision encoder and the decoder share, written as ops."""
 
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ class Layers:
         if sum(widths) != y.shape[1]:
             raise ValueError(f"{linear.modules[0]} has {sum(widths)} outputs in place of {y.shape[1]}")
         h, made_for, first = program.buffer("h", matrices[0].inputs), None, 0
-        for matrix, clamp in zip(matrices, clamps or [None] * len(matrices), strict=True):
+        for matrix, clamp in zip_longest(matrices, clamps or ()):
             wanted = matrix.format if matrix.format.quantized else Format.F32, clamp and clamp[:2]
             if wanted != made_for:
                 source = program.rowwise(h, x, *norm, **gating, quantize=wanted[0], clip=wanted[1]) or h
