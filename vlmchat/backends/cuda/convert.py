@@ -1,7 +1,8 @@
 """A checkpoint's matrix as a quantized `Matrix` on the host. It passes through the card a few rows at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import gcd
 
@@ -56,6 +57,17 @@ def _narrowed(scales: Tensor) -> Tensor:
     return scales.half() if scales.dtype == torch.float32 and torch.equal(scales.half().float(), scales) else scales
 
 
+@contextmanager
+def _alone_on_each_thread() -> Iterator[None]:
+    """PyTorch would give each of a pool's threads a team of its own, and the teams would spin on each other's cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def quantized(checkpoint: Checkpoint, linear: Linear, gated: bool, bits: int, device: torch.device) -> Matrix:
     """Without its bias. At 8 bits, weights that come quantized are not rounded again."""
     names = [f"{module}.weight" for module in linear.modules]
@@ -71,7 +83,7 @@ def quantized(checkpoint: Checkpoint, linear: Linear, gated: bool, bits: int, de
     count = max(_WEIGHTS_AT_ONCE // checkpoint.shape(names[0])[1], 1)
     ends = [(name, checkpoint.shape(name)[0]) for name in names]
     work = [(name, slice(start, min(start + count, end))) for name, end in ends for start in range(0, end, count)]
-    with ThreadPoolExecutor(min(machine.cores(), _MOST_THREADS)) as pool:
+    with _alone_on_each_thread(), ThreadPoolExecutor(min(machine.cores(), _MOST_THREADS)) as pool:
         pieces = list(pool.map(piece, *zip(*work, strict=True)))
     whole = {name: joined([each.tensors[name] for each in pieces], gated) for name in pieces[0].tensors}
     return replace(pieces[0], **whole | {"scales": _narrowed(whole["scales"])})
