@@ -43,7 +43,7 @@ class _Format:
         return cls(bits, group, samples[0].zero or 0 if alike else 0, levelled)
 
     def pack(self, rows: Quantized, device: torch.device) -> Matrix:
-        values, high = pack_blocked(torch.from_numpy(np.require(rows.q, requirements="CW")).to(device), self.bits)
+        values, high = pack_blocked(torch.from_numpy(np.require(rows.q, requirements=["C", "W"])).to(device), self.bits)
         levels, stored = None, 1 if self.zero else 2
         if self.levelled and (own := rows.superblocks):
             scales = np.stack([own.scale, -own.min], 2)
