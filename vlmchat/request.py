@@ -72,6 +72,7 @@ class Picture:
     origin: Pages | Clip | None = None
     """What it stands for, of which the pixels are the first page or frame. `documents` settles what a model sees."""
     pair: FramePair | None = None
+    """Only in what a model is shown of a video. A chat holds the video itself, so this is never stored."""
 
     @property
     def is_cover(self) -> bool:

@@ -39,7 +39,7 @@ def _part_json(part: Part) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     name = next(name for name, kind in _PART_TYPES.items() if isinstance(part, kind))
-    row = {"type": name} | {key: value for key, value in vars(part).items() if key not in ("rgb", "origin")}
+    row = {"type": name} | {key: value for key, value in vars(part).items() if key not in ("rgb", "origin", "pair")}
     if isinstance(part, Picture) and (origin := part.origin):
         file = {key: value for key, value in vars(origin.file).items() if key != "data"}
         row["pages" if isinstance(origin, Pages) else "clip"] = vars(origin) | {"file": file}
