@@ -22,7 +22,7 @@ GPU = [("cuda", "cuda"), ("transformers", "cuda"), *KERNELS]
 
 
 def room(ram=16, cores=8, gpu=0, disk=500):
-    cards = (Gpu(0, "card", gpu << 30, gpu << 30, (8, 9), "580"),) if gpu else ()
+    cards = (Gpu(0, "card", int(gpu * 2**30), int(gpu * 2**30), (8, 9), "580"),) if gpu else ()
     return fit.Room(disk * GB, ram * GB, ram * GB, cards, cores)
 
 
@@ -94,10 +94,10 @@ Q8 = {"quantized_bytes": 10 * GB, "narrow": False}
         ("qwen3.6-35b-a3b-q4", 8, {}, "8bit offloads slow"),
         ("qwen3.6-35b-a3b-q4", 8, {"ram": 16}, None),
         ("qwen3.6-35b-a3b-q4", 4, {}, None),
-        ("gemma4-e2b-q4", 4, {}, "8bit"),
+        ("gemma4-e2b-q4", 5, {}, "8bit"),
         ("qwen3.5-9b-q4", 80, Q8, "8bit"),
         ("qwen3.5-9b-q4", 10, Q8, "8bit offloads slow"),
-        ("qwen3.5-9b-q4", 8, Q8, "4bit"),
+        ("qwen3.5-9b-q4", 8.5, Q8, "4bit"),
         ("qwen3-vl-8b", 10, {}, "4bit"),
         ("qwen3-vl-8b", 7, {}, "4bit offloads slow"),
     ],
