@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=7500, help="its tokens")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--flash", default="on", choices=["on", "off"], help="llama.cpp's setting")
+    parser.add_argument("--flash", default="off", choices=["on", "off"], help="llama.cpp's setting")
     parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs, if not on the PATH")
     parser.add_argument("--keep", type=Path, help="keep the model's files here, and use those that are there")
     parser.add_argument("--json", type=Path, help="write the figures here")

@@ -9,11 +9,6 @@ from vlmchat.families.base import SpecFamily
 from vlmchat.families.spec import Floats
 
 Q8 = gguf.GGMLQuantizationType.Q8_0
-_TEMPLATE = (
-    "<|im_start|>{% for message in messages %}{{ message.role | capitalize }}:{% for part in message.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}{% else %}<__media__>{% endif %}"
-    "{% endfor %}<end_of_utterance>\n{% endfor %}Assistant:"
-)
 
 
 def _write(path: Path, architecture: str, settings: dict[str, object], tensors: dict[str, Floats], kind: str) -> None:
@@ -68,7 +63,7 @@ def write_decoder(family: SpecFamily, path: Path) -> None:
         "bos_token_id": tokens.index(family.text.named_tokens["bos_token"]),
         "eos_token_id": max(family.end_tokens),
         "add_bos_token": False,
-        "chat_template": _TEMPLATE,
+        "chat_template": family.text.template_source(),
     }
     tensors = _renamed(family, gguf.MODEL_ARCH.LLAMA, len(spec.blocks), "model.text_model", "lm_head")
     interleaved = np.arange(sizes.head_dim).reshape(2, -1).T.ravel()  # its rotary pairs are neighbours
