@@ -37,7 +37,7 @@ def launch() -> None:
             times["first paint"].append(terminal.wait_for(PROMPT) - terminal.started)
             terminal.send("§")
             times["a usable input"].append(terminal.wait_for("§") - terminal.started)
-            terminal.wait_for("cpu · cpu")
+            terminal.wait_for("cpu · 8bit")
             terminal.quit()
         run(*VLMCHAT, "stop")
     for name, each in times.items():
@@ -68,7 +68,7 @@ def first_token(home: Path) -> None:
     question = "Which word is written here?"
     times: dict[str, list[float]] = {"fresh picture": [], "picture attached earlier": [], "follow-up": []}
     with Terminal() as terminal:
-        terminal.wait_for("cpu · cpu")
+        terminal.wait_for("cpu · 8bit")
         for index in range(0, len(WORDS), 2):
             times["fresh picture"].append(_ask(terminal, question, WORDS[index], _photo(home, index)))
             times["follow-up"].append(_ask(terminal, "What colour are its letters? One word.", "red"))
