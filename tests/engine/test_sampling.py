@@ -30,6 +30,13 @@ def test_tokens_are_drawn_at_the_right_rates(settings, shares):
     np.testing.assert_allclose(np.bincount(drawn(3000, seed=1, **settings), minlength=4) / 3000, shares, atol=0.03)
 
 
+def test_top_k_keeps_the_first_of_tokens_that_tie():
+    sampler = Sampler(Sampling(200, temperature=1, top_k=3, seed=1), Prompt(np.array([3])))
+    for _ in range(200):
+        sampler.accept(sampler.sample(np.float32([0, 1, 1, 1, 2, 1])))
+    assert set(sampler.tokens) == {1, 2, 4}
+
+
 def test_a_mask_shares_out_the_chances_among_the_allowed_tokens():
     tokens = drawn(3000, np.array([True, False, True, False]), seed=1, temperature=1)
     np.testing.assert_allclose(np.bincount(tokens, minlength=4) / 3000, [0.4, 0, 0.6, 0], atol=0.03)

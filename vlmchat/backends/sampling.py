@@ -75,7 +75,9 @@ class Sampler:
         temperature = self.sampling.temperature or 1.0
         # Tokens below e^-20 of the best cannot matter, and leaving them out keeps the sort short.
         tokens = np.flatnonzero(logits >= float(logits.max()) - 20 * temperature)
-        tokens = tokens[np.argsort(-logits[tokens], kind="stable")][: self.sampling.top_k or None]
+        if 0 < (top_k := self.sampling.top_k or 0) < len(tokens):
+            tokens = tokens[logits[tokens] >= np.partition(logits[tokens], -top_k)[-top_k]]
+        tokens = tokens[np.argsort(-logits[tokens], kind="stable")][: top_k or None]
         mass = np.cumsum(np.exp((logits[tokens].astype(np.float64) - logits[tokens[0]]) / temperature))
         mass = mass[: np.searchsorted(mass, (self.sampling.top_p or 1.0) * mass[-1]) + 1]
         uniform = self.uniforms[len(self.tokens), int(allowed is not None)]
