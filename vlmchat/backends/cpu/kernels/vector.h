@@ -103,7 +103,8 @@ INLINE i32x16 widen(i32x16 sum) { return (sum << 16 >> 16) + (sum >> 16); }
 enum { PAIRED_DOT = NARROW_DOT && UNSIGNED_DOT };
 
 INLINE i32x16 wide_dot(i32x16 sum, i32x16 w, int32_t x) {
-  return NARROW_DOT ? sum + widen(dot((i32x16){0}, w, x)) : dot(sum, w, x);
+  if (NARROW_DOT) return sum + widen(dot((i32x16){0}, w, x));
+  return dot(sum, w, x);
 }
 
 // ---- Floats ----
