@@ -14,7 +14,7 @@ from vlmchat.chat.history import Chat, History, SavedTurn
 from vlmchat.models import engines, store
 from vlmchat.request import Turn
 
-POINTS = {"pull": 75, "build": 40, "answer": 76, "history": 39}
+POINTS = {"pull": 95, "build": 40, "answer": 76, "history": 39}
 """How many points each stage has at least. `test_the_points_cover_their_stage` keeps these true."""
 ANSWER = "You asked about 1 picture: What?"
 OLD = (Turn.of("user", "Earlier?", (as_picture(sign("OLD", (64, 48))),)), Turn.of("assistant", "Yes."))
