@@ -4,10 +4,7 @@ Both get the same token ids of text alone, since they resize pictures differentl
 """
 
 import argparse
-import subprocess
 import tempfile
-import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +12,7 @@ import httpx
 import numpy as np
 
 from benchmarks.cpu.decoders import program
+from benchmarks.processes import serving
 from tests.contract.runners import load
 from tests.drawing import as_picture, sign
 from vlmchat.engine.check import Trace, compare, trace
@@ -32,20 +30,12 @@ def _answers(server: str, file: Path, prompts: list[list[int]], socket: Path) ->
     command = server, "--model", file, "--host", socket, "-c", 512, "-np", 1, "-t", 1
     transport = httpx.HTTPTransport(uds=str(socket))
     with (
-        subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process,
         httpx.Client(base_url="http://localhost", transport=transport, timeout=None) as client,
+        serving(client, *command),
     ):
-        try:
-            while process.poll() is None:
-                with suppress(httpx.TransportError):
-                    if client.get("/health").is_success:
-                        break
-                time.sleep(0.1)
-            body = {"n_predict": TOKENS, "n_probs": LIKELIEST, "temperature": 0, "cache_prompt": False}
-            replies = [client.post("/completion", json=body | {"prompt": prompt}) for prompt in prompts]
-            return [reply.raise_for_status().json()["completion_probabilities"] for reply in replies]
-        finally:
-            process.kill()
+        body = {"n_predict": TOKENS, "n_probs": LIKELIEST, "temperature": 0, "cache_prompt": False}
+        replies = [client.post("/completion", json=body | {"prompt": prompt}) for prompt in prompts]
+        return [reply.raise_for_status().json()["completion_probabilities"] for reply in replies]
 
 
 def _column(answer: list[dict], key: str) -> np.ndarray:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import psutil
 
 VLMCHAT = [sys.executable, "-m", "vlmchat"]
@@ -38,6 +39,21 @@ def fresh_home(keep_alive_s: int = 0) -> Iterator[Path]:
             subprocess.run([*VLMCHAT, "stop"], capture_output=True)
             os.environ.clear()
             os.environ.update(before)
+
+
+@contextmanager
+def serving(client: httpx.Client, *command: object) -> Iterator[None]:
+    """Start a server, wait until `client` finds it healthy, and kill it at the end."""
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with suppress(httpx.TransportError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(0.1)
+            yield
+        finally:
+            process.kill()
 
 
 def run(*command: object) -> Finished:

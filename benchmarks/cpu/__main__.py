@@ -3,12 +3,9 @@
 import argparse
 import json
 import socket
-import subprocess
 import sys
-import time
 from base64 import b64encode
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +13,7 @@ import httpx
 
 from benchmarks.cpu import gguf_files, pictures
 from benchmarks.cpu.decoders import medians, program
-from benchmarks.processes import VLMCHAT, fresh_home, run
+from benchmarks.processes import VLMCHAT, fresh_home, run, serving
 from vlmchat import machine
 from vlmchat.backends.cpu import library
 from vlmchat.backends.limits import cpu_decode_limit, read_rate
@@ -54,19 +51,11 @@ def llama_cpp(photo: Path, server: list[object]) -> Figures:
         "content": [{"type": "image_url", "image_url": image}, {"type": "text", "text": QUESTION}],
     }
     with (
-        subprocess.Popen(list(map(str, [*server, "--port", port])), stderr=subprocess.DEVNULL) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False) as client,
+        serving(client, *server, "--port", port),
     ):
-        try:
-            while process.poll() is None:
-                with suppress(httpx.TransportError):
-                    if client.get("/health").is_success:
-                        break
-                time.sleep(0.1)
-            body = {"messages": [message], "max_tokens": TOKENS, "temperature": 0}
-            answer = client.post("/v1/chat/completions", json=body).raise_for_status().json()
-        finally:
-            process.kill()
+        body = {"messages": [message], "max_tokens": TOKENS, "temperature": 0}
+        answer = client.post("/v1/chat/completions", json=body).raise_for_status().json()
     timings = answer["timings"]
     _require_full_answer(answer["choices"][0]["message"]["content"], timings["predicted_n"], timings["cache_n"])
     return {
