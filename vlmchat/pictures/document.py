@@ -29,5 +29,13 @@ def looks_like_print(image: Image.Image) -> bool:
 def _across(pick: Callable[[Image.Image, Image.Image], Image.Image], rows: Image.Image) -> Image.Image:
     """The lightest or darkest of the 27 pixels around each one in its row."""
     for reach in (1, 3, 9):
-        rows = pick(rows, pick(ImageChops.offset(rows, reach, 0), ImageChops.offset(rows, -reach, 0)))
+        rows = pick(rows, pick(_rolled(rows, reach), _rolled(rows, -reach)))
     return rows
+
+
+def _rolled(rows: Image.Image, columns: int) -> Image.Image:
+    """As `ImageChops.offset`, which before Pillow 13 is 100 times slower, and lets no other thread run."""
+    rolled = Image.new(rows.mode, rows.size)
+    rolled.paste(rows, (columns % rows.width, 0))
+    rolled.paste(rows, (columns % rows.width - rows.width, 0))
+    return rolled
