@@ -6,12 +6,12 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import AddedToken, Tokenizer, normalizers
+from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
 
 from vlmchat.errors import InputError
 from vlmchat.families.checkpoint import Checkpoint
@@ -23,6 +23,7 @@ from vlmchat.request import Picture, Request, Turn
 
 _BREAK = f"\ue000{secrets.token_hex(8)}\ue000"
 """Put inside a typed special token so that it no longer matches. A shielded tokenizer then drops it."""
+_KEPT_ENCODINGS = 8
 _HTML = re.compile(
     "</?(a|b|bbox|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|su[bp]|table"
     "|tbody|t[dhr]|tfoot|thead|u|ul)>"
@@ -177,8 +178,13 @@ class ChatTemplate:
         """Whether `text` already begins with the token that the tokenizer would put before it."""
         return text.startswith(self.named_tokens.get("bos_token", _BREAK))
 
+    @cached_property
+    def _encoded(self) -> Callable[..., Encoding]:
+        """The prompts of a batch differ only by their pictures' layouts, of which there are few."""
+        return lru_cache(_KEPT_ENCODINGS)(self.tokenizer.encode)
+
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=not self.opens(text)).ids
+        ids: list[int] = self._encoded(text, add_special_tokens=not self.opens(text)).ids
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
