@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from vlmchat.events import Notice, Text
+from vlmchat.events import Notice, Progress, Text
 from vlmchat.worker import coalescer
 from vlmchat.worker.messages import End
 
@@ -40,3 +40,12 @@ async def test_other_replies_never_wait_and_reasoning_stays_apart(timers):
     replies = [Text("a", True), Text("b", True), Text("c"), Notice("!"), Text("d"), End()]
     await send(coalescer.Coalescer(delivered.append), *replies)
     assert delivered == replies
+
+
+async def test_an_answer_that_nobody_watches_leaves_whole(timers):
+    delivered, loading = [], Progress("load", "Loading")
+    box = coalescer.Coalescer(delivered.append, watched=False)
+    await send(box, loading, Progress("read", "Reading the picture"), Text("a"), Text("b"))
+    assert delivered == [loading] and not timers
+    await send(box, End())
+    assert delivered == [loading, Text("ab"), End()]

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 
-from vlmchat.events import Logprobs, Text
+from vlmchat.events import Logprobs, Progress, Text
 
 FRAME_S = 1 / 30
 
@@ -16,9 +16,14 @@ class Coalescer:
     the host, and its terminal. A timer ends each frame, so text does not wait for a token that is late.
     """
 
-    def __init__(self, deliver: Callable[[object], None]) -> None:
-        """Make it on the socket's thread, where `deliver` is called."""
+    def __init__(self, deliver: Callable[[object], None], *, watched: bool = True) -> None:
+        """Make it on the socket's thread, where `deliver` is called.
+
+        An answer that is not `watched` has no frames, so its text leaves with the next other event. It sends no
+        progress of reading either. With 64 answers under way, both would take the interpreter from the model's thread.
+        """
         self._deliver = deliver
+        self._watched = watched
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._held: list[object] = []
@@ -29,13 +34,12 @@ class Coalescer:
         with self._lock:
             if isinstance(reply, Text | Logprobs):
                 self._join(reply)
-            else:
+                if self._watched and not self._in_frame:
+                    self._in_frame = True
+                    self._loop.call_soon_threadsafe(self._next_frame)
+            elif self._watched or not (isinstance(reply, Progress) and reply.stage == "read"):
                 self._held.append(reply)
-            if not isinstance(reply, Text | Logprobs):
                 self._loop.call_soon_threadsafe(self._flush)
-            elif not self._in_frame:
-                self._in_frame = True
-                self._loop.call_soon_threadsafe(self._next_frame)
 
     def _join(self, reply: Text | Logprobs) -> None:
         """Text and its log probabilities come in turns, and each is joined to the last of its own kind."""

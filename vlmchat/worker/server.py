@@ -89,7 +89,8 @@ class _Server:
             case Work():
                 self._holders.add(key[0])
                 self._keep_alive_s = message.keep_alive_s
-                self._tasks[key] = Task(message, Coalescer(partial(self._reply, key)).send)
+                coalescer = Coalescer(partial(self._reply, key), watched=not message.background)
+                self._tasks[key] = Task(message, coalescer.send)
                 self.queue.add(self._tasks[key])
             case Cancel() if key in self._tasks:
                 self.queue.cancel(self._tasks.pop(key))
