@@ -127,6 +127,23 @@ def test_a_person_goes_before_rows_which_then_go_on_where_they_were():
     assert loop.runner.steps == [[2, 2, 2], [2], [1], [1, 1, 1]]
 
 
+@pytest.mark.parametrize(
+    ("priority", "prompts", "starting"),
+    [(Priority.BATCH, [2], 0), (Priority.BATCH, [2, 2], 2), (Priority.BATCH, [8], 1), (Priority.PERSON, [2], 1)],
+)
+def test_only_a_few_short_rows_among_many_answers_wait_for_more(priority, prompts, starting, monkeypatch):
+    monkeypatch.setattr("vlmchat.engine.scheduler._DECODE_SHARE", 0)
+    loop, late = EngineLoop(FakeRunner(max_sequences=8)), [asking([2] * count, 3, priority) for count in prompts]
+    for arrivals in [asking([1], 9, priority) for _ in range(5)], late:
+        for each in arrivals:
+            loop.add(each)
+        loop.step()
+    assert sum(len(each.tokens) for each in late) == starting
+    while loop.busy:
+        loop.step()
+    assert [each.tokens for each in late] == [alone(each) for each in late]
+
+
 @pytest.mark.parametrize("forks", [False, True])
 def test_several_conversations_stay_cached_and_each_row_of_a_batch_says_how_much(forks):
     loop, chats = EngineLoop(FakeRunner(forks=forks)), [[0, RED, 1], [0, BLUE, 1], [0, 2, 2, 2, 2]]

@@ -26,6 +26,8 @@ from vlmchat.text import counted
 
 _DECODE_SHARE = 0.25
 """After a slice of prefill, running answers get this share of its time to themselves. A tile can take a second."""
+_DECODING_PER_WAITING = 4
+"""Batch rows wait to be prefilled together, while running answers outnumber them by more than this factor."""
 _PREPROCESS_WAIT_S = 0.01
 _Batch = dict[Sequence, Chunk[Any, Any]]
 
@@ -55,8 +57,9 @@ class Scheduler:
             self._end(sequence)
         started, active = time.perf_counter(), self._admit()
         decoding = [each for each in active if each.decoding]
-        prefilling = [] if decoding and started < self._decode_until else [it for it in active if not it.decoding]
-        prefilling.sort(key=lambda each: each.pending)
+        prefilling = sorted((each for each in active if not each.decoding), key=lambda each: each.pending)
+        if decoding and (started < self._decode_until or self._gathering(prefilling, len(decoding))):
+            prefilling = []
         if prefilling:
             self._encode(prefilling, 0 if decoding else _PREPROCESS_WAIT_S)
         if batch := self._schedule(decoding, prefilling):
@@ -71,6 +74,14 @@ class Scheduler:
         while self._cache.evict():
             pass
         self._encoder.close()
+
+    def _gathering(self, prefilling: list[Sequence], decoding: int) -> bool:
+        """Whether batch rows are too few to start yet. Launching a prefill takes as long for one prompt as for many."""
+        return (
+            all(each.generation.priority == Priority.BATCH for each in prefilling)
+            and len(prefilling) * _DECODING_PER_WAITING < decoding
+            and sum(each.pending for each in prefilling) < self._runner.step_tokens
+        )
 
     def _admit(self) -> list[Sequence]:
         """Those that may run now, each with a state."""
