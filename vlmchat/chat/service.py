@@ -36,7 +36,7 @@ class ChatService:
         if not choice.is_remote:
             return self._local
         if self._remote is None:
-            from vlmchat.backends.remote import Remote  # imports the HTTP stack
+            from vlmchat.backends.remote.client import Remote  # imports the HTTP stack
 
             self._remote = Remote()
         return self._remote

@@ -1,5 +1,1 @@
 """Answers from an OpenAI-style server. It runs in the host process, with no worker and no local model."""
-
-from vlmchat.backends.remote.client import Remote
-
-__all__ = ["Remote"]
