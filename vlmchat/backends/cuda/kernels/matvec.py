@@ -24,6 +24,8 @@ _SHAPES = {
     8: ((8, 2), (8, 4), (4, 2), (8, 1), (16, 1), (8, 8), (16, 2), (4, 8)),
 }
 """A program's rows and warps, by planes: those that won somewhere on an H200."""
+_REGISTERS = 128
+"""A thread's budget that is tried too. Unless it is given one, the assembler may save registers by loading later."""
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -217,7 +219,8 @@ def settings(matrix: Matrix, tokens: int = 1) -> list[Setting]:
     shapes = _SHAPES[matrix.layout.planes]
     if tokens > 1 and matrix.layout.planes == 8 and matrix.outputs >= 8192:
         shapes = ((8, 1),)
-    return [{"rows": rows, "warps": warps} for rows, warps in shapes if 16 * warps < max(_threads(matrix), 32)]
+    found = [{"rows": rows, "warps": warps} for rows, warps in shapes if 16 * warps < max(_threads(matrix), 32)]
+    return [found[0], found[0] | {"registers": _REGISTERS}, *found[1:]]
 
 
 def matvec(
@@ -242,5 +245,6 @@ def matvec(
     _matvec[-(-outputs // rows), len(y) // tokens](
         y, x, norm.gain if norm else None, norm.eps if norm else 0.0, matrix.bias, experts, *matrix.arguments,
         len(y) // len(x), outputs, activation, gated, add, overlap,
-        tokens, rows, 16 if _threads(matrix) <= 16 else 32 * warps, num_warps=warps, launch_pdl=overlap,
+        tokens, rows, 16 if _threads(matrix) <= 16 else 32 * warps,
+        num_warps=warps, maxnreg=setting.get("registers"), launch_pdl=overlap,
     )  # fmt: skip
