@@ -1,3 +1,4 @@
+import asyncio
 from functools import partial
 
 import pytest
@@ -74,3 +75,45 @@ def test_the_command_writes_files_in_order_and_overwrites_nothing(scripted, tmp_
     assert (tmp_path / "out.md").read_text() == "\n".join(f"<!-- {mark} -->\n\nWords.\n" for mark in marks)
     assert not (tmp_path / "out.md.part").exists()
     assert "exists already" in vlmchat(*command, cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize(("most_bytes", "expected"), [(10**9, 3), (1, 1)])
+async def test_pages_go_on_behind_a_slow_one_within_the_limits(most_bytes, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlmchat.pictures.pdf._SHORTEST_LONG_SIDE", 256)
+    monkeypatch.setattr("vlmchat.documents.transcription._MOST_PIXEL_BYTES", most_bytes)
+    (path := tmp_path / "scan.pdf").write_bytes(scanned([slide(words, (96, 96)) for words in "abcdef"]))
+    reading, counts, full, last = set(), [], asyncio.Event(), asyncio.Event()
+
+    async def read(page):
+        reading.add(number := page.name[-1])
+        counts.append(len(reading))
+        if len(reading) == expected:
+            full.set()
+        if number == "6" or expected == 1:
+            last.set()
+        await (last if number == "1" else full).wait()
+        reading.remove(number)
+        return number, ""
+
+    pages = transcribe([load.pages_of(str(path), None)[0]], read, Journal(None, "job"), at_once=3)
+    assert [page.text async for page in pages] == [*"123456"] and max(counts) == expected
+
+
+async def test_no_page_begins_after_a_failure_and_those_before_it_still_come(tmp_path, monkeypatch):
+    monkeypatch.setattr("vlmchat.pictures.pdf._SHORTEST_LONG_SIDE", 256)
+    (path := tmp_path / "scan.pdf").write_bytes(scanned([slide(words, (96, 96)) for words in "abcdef"]))
+    begun, failed = [], asyncio.Event()
+
+    async def read(page):
+        begun.append(page.name[-1])
+        if begun[-1] != "1":
+            asyncio.get_running_loop().call_later(0.05, failed.set)
+            raise OSError("the server is down")
+        await failed.wait()
+        return "one", ""
+
+    pages = transcribe([load.pages_of(str(path), None)[0]], read, Journal(None, "job"), at_once=2)
+    assert (await anext(pages)).text == "one"
+    with pytest.raises(OSError, match="down"):
+        await anext(pages)
+    assert sorted(begun) == ["1", "2"]

@@ -107,7 +107,11 @@ async def _run(documents: list[Pages], choice: ModelOptions, template: Request, 
     async with ChatService() as service, aclosing(Ocr(choice.offline)) as ocr:
         with Reporter() as report:
             reader = _ModelReader(service, choice if named else replace(choice.local(), model=DOCLING), template)
-            await (reader.load() if named else follow(ocr.prepare()))
+            at_once = transcription.AT_ONCE
+            if not named:
+                await follow(ocr.prepare())
+            elif (await reader.load()).device.startswith("cuda"):
+                at_once = transcription.GPU_AT_ONCE
 
             async def without_ocr(page: Picture) -> tuple[str, str]:
                 tell(f"{DOCLING} reads the scanned pages in its place, far more slowly. Check what it writes.")
@@ -120,7 +124,7 @@ async def _run(documents: list[Pages], choice: ModelOptions, template: Request, 
 
             read = reader.read if named else partial(extraction.extract, ocr=ocr, without_ocr=without_ocr)
             report(Progress("read", "Transcribing", 0, total))
-            async with aclosing(transcription.transcribe(documents, read, journal)) as pages:
+            async with aclosing(transcription.transcribe(documents, read, journal, at_once)) as pages:
                 async for page in pages:
                     for text in page.notices:
                         tell(text)

@@ -21,7 +21,9 @@ from vlmchat.request import Pages, Picture, Request, Turn
 
 JOURNAL_VERSION = 1
 PAGE_TOKENS = 4096
-_AT_ONCE = 8
+AT_ONCE, GPU_AT_ONCE = 8, 64
+_MOST_PIXEL_BYTES = 1_000_000_000
+"""Of the pages that are being read."""
 _BLANK_RANGE = 12
 _FLAWS = {
     "length": "the model's text was cut off",
@@ -81,36 +83,52 @@ class Journal:
             os.fsync(file.fileno())
 
 
-async def transcribe(documents: Sequence[Pages], read: Read, journal: Journal) -> AsyncGenerator[Written, None]:
-    """Every page, in order."""
-    flying: deque[asyncio.Task[Written]] = deque()
+async def transcribe(
+    documents: Sequence[Pages], read: Read, journal: Journal, at_once: int = AT_ONCE
+) -> AsyncGenerator[Written, None]:
+    """Every page, in order. While a slow one is being read, those after it go on."""
+    waiting = deque((document, number) for document in documents for number in numbers_of(document))
+    pages: deque[asyncio.Future[Written]] = deque()
+    reading: dict[asyncio.Future[Written], int] = {}
+    """Each with the size of its pixels."""
     try:
-        for document in documents:
-            for number in numbers_of(document):
-                flying.append(asyncio.create_task(_page(document, number, read, journal)))
-                if len(flying) == _AT_ONCE:
-                    yield await flying.popleft()
-        while flying:
-            yield await flying.popleft()
+        while waiting or pages:
+            if any(page.done() and page.exception() for page in reading):
+                waiting.clear()  # The failure is raised in its turn.
+            reading = {page: size_bytes for page, size_bytes in reading.items() if not page.done()}
+            if pages and pages[0].done():
+                yield pages.popleft().result()
+            elif waiting and len(reading) < at_once and sum(reading.values()) < _MOST_PIXEL_BYTES:
+                page, reading[page] = await _begin(*waiting.popleft(), read, journal)
+                pages.append(page)
+            else:
+                await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in flying:
-            task.cancel()
-        await asyncio.gather(*flying, return_exceptions=True)
+        for page in pages:
+            page.cancel()
+        await asyncio.gather(*pages, return_exceptions=True)
 
 
-async def _page(document: Pages, number: int, read: Read, journal: Journal) -> Written:
-    mark = f"{document.file.name}, page {number}"
+async def _begin(document: Pages, number: int, read: Read, journal: Journal) -> tuple[asyncio.Future[Written], int]:
+    """Load a page and start to read it. Gives the size of its pixels too."""
+    mark, known = f"{document.file.name}, page {number}", asyncio.Future[Written]()
     if (text := journal.get(document, number)) is not None:
-        return Written(mark, text)
+        known.set_result(Written(mark, text))
+        return known, 0
     try:
         loaded = await asyncio.to_thread(load.load_page, document, number)
     except InputError as error:
-        return Written(mark, "", error.cause.rstrip("."))
+        known.set_result(Written(mark, "", error.cause.rstrip(".")))
+        return known, 0
     picture = loaded.pictures[0]
-    text, flaw = ("", "") if _is_blank(picture) else await read(picture)
-    if not flaw:
-        journal.add(document, number, text)
-    return Written(mark, text, flaw, loaded.notices)
+
+    async def written() -> Written:
+        text, flaw = ("", "") if await asyncio.to_thread(_is_blank, picture) else await read(picture)
+        if not flaw:
+            journal.add(document, number, text)
+        return Written(mark, text, flaw, loaded.notices)
+
+    return asyncio.create_task(written()), len(picture.rgb)
 
 
 def _is_blank(picture: Picture) -> bool:
