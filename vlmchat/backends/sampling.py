@@ -74,14 +74,16 @@ class Sampler:
             return int(logits.argmax())
         temperature = self.sampling.temperature or 1.0
         # Tokens below e^-20 of the best cannot matter, and leaving them out keeps the sort short.
-        tokens = np.flatnonzero(logits >= float(logits.max()) - 20 * temperature)
-        if 0 < (top_k := self.sampling.top_k or 0) < len(tokens):
-            tokens = tokens[logits[tokens] >= np.partition(logits[tokens], -top_k)[-top_k]]
-        tokens = tokens[np.argsort(-logits[tokens], kind="stable")][: top_k or None]
-        mass = np.cumsum(np.exp((logits[tokens].astype(np.float64) - logits[tokens[0]]) / temperature))
+        values = logits.compress(logits >= float(logits.max()) - 20 * temperature)
+        if 0 < (top_k := self.sampling.top_k or 0) < len(values):
+            values = np.partition(values, -top_k)[-top_k:]
+        values = np.sort(values)[::-1]  # many times faster than a stable argsort
+        mass = np.cumsum(np.exp((values.astype(np.float64) - values[0]) / temperature))
         mass = mass[: np.searchsorted(mass, (self.sampling.top_p or 1.0) * mass[-1]) + 1]
         uniform = self.uniforms[len(self.tokens), int(allowed is not None)]
-        return int(tokens[np.searchsorted(mass, uniform * mass[-1])])
+        rank = np.searchsorted(mass, uniform * mass[-1])
+        tied = np.flatnonzero(logits == values[rank])  # They rank by their ids.
+        return int(tied[rank - np.count_nonzero(values > values[rank])])
 
 
 class Logits:
