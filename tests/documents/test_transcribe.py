@@ -77,10 +77,10 @@ def test_the_command_writes_files_in_order_and_overwrites_nothing(scripted, tmp_
     assert "exists already" in vlmchat(*command, cwd=tmp_path).stderr
 
 
-@pytest.mark.parametrize(("most_bytes", "expected"), [(10**9, 3), (1, 1)])
+@pytest.mark.parametrize(("most_bytes", "expected"), [(10**9, 3), (0, 1)])
 async def test_pages_go_on_behind_a_slow_one_within_the_limits(most_bytes, expected, tmp_path, monkeypatch):
     monkeypatch.setattr("vlmchat.pictures.pdf._SHORTEST_LONG_SIDE", 256)
-    monkeypatch.setattr("vlmchat.documents.transcription._MOST_PIXEL_BYTES", most_bytes)
+    monkeypatch.setattr("vlmchat.documents.transcription.pixel_budget", lambda: most_bytes)
     (path := tmp_path / "scan.pdf").write_bytes(scanned([slide(words, (96, 96)) for words in "abcdef"]))
     reading, counts, full, last = set(), [], asyncio.Event(), asyncio.Event()
 

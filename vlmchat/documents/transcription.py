@@ -17,13 +17,12 @@ from vlmchat.documents.model import Model
 from vlmchat.errors import InputError
 from vlmchat.families.transcription import prompts, writes_doctags
 from vlmchat.pictures import edit, load
+from vlmchat.pictures.in_flight import pixel_budget
 from vlmchat.request import Pages, Picture, Request, Turn
 
 JOURNAL_VERSION = 1
 PAGE_TOKENS = 4096
 AT_ONCE, GPU_AT_ONCE = 8, 64
-_MOST_PIXEL_BYTES = 1_000_000_000
-"""Of the pages that are being read."""
 _BLANK_RANGE = 12
 _FLAWS = {
     "length": "the model's text was cut off",
@@ -91,6 +90,7 @@ async def transcribe(
     pages: deque[asyncio.Future[Written]] = deque()
     reading: dict[asyncio.Future[Written], int] = {}
     """Each with the size of its pixels."""
+    budget = pixel_budget()
     try:
         while waiting or pages:
             if any(page.done() and page.exception() for page in reading):
@@ -98,7 +98,7 @@ async def transcribe(
             reading = {page: size_bytes for page, size_bytes in reading.items() if not page.done()}
             if pages and pages[0].done():
                 yield pages.popleft().result()
-            elif waiting and len(reading) < at_once and sum(reading.values()) < _MOST_PIXEL_BYTES:
+            elif waiting and len(reading) < at_once and sum(reading.values()) <= budget:
                 page, reading[page] = await _begin(*waiting.popleft(), read, journal)
                 pages.append(page)
             else:

@@ -9,8 +9,6 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
-
 from vlmchat.backends.remote.failures import ServerError
 from vlmchat.chat import schema
 from vlmchat.chat.batch import sources
@@ -22,13 +20,12 @@ from vlmchat.chat.service import ChatService
 from vlmchat.errors import VlmchatError
 from vlmchat.events import Notice, Ready
 from vlmchat.pictures import load
+from vlmchat.pictures.in_flight import pixel_budget
 from vlmchat.request import Picture, Request, Turn
 from vlmchat.worker.client import WorkerGoneError
 
 REMOTE_IN_FLIGHT, CPU_IN_FLIGHT, GPU_IN_FLIGHT = 4, 16, 80
 """A GPU runs 64 sequences in a step, and the others wait in its worker to take the place of those that end."""
-_MOST_PIXEL_BYTES = 3_000_000_000
-"""In flight: 80 photos of 12 megapixels. The worker holds a copy, so a sixth of the free memory is a limit too."""
 _MOST_DECODERS = 8
 _MOST_CRASHES = 3
 """When this many rows in a row end the worker, the files are not to blame."""
@@ -70,10 +67,6 @@ def in_flight(job: Job, ready: Ready) -> int:
     if job.choice.is_remote:
         return job.in_flight or REMOTE_IN_FLIGHT
     return job.in_flight or (GPU_IN_FLIGHT if ready.device.startswith("cuda") else CPU_IN_FLIGHT)
-
-
-def pixel_budget() -> int:
-    return min(_MOST_PIXEL_BYTES, psutil.virtual_memory().available // 6)
 
 
 class Asking:
